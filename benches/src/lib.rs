@@ -1,0 +1,1 @@
+//! Times rankrun beside its peers and the floor.

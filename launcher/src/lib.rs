@@ -1,0 +1,1 @@
+//! An MPI process manager: a replacement for mpirun, and a library for other launchers.

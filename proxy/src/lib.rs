@@ -1,0 +1,1 @@
+//! The tree of per-host proxies that starts and serves the ranks of rankrun jobs.

@@ -1,0 +1,1 @@
+//! Test hosts and black-box tests for rankrun.

@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# What the set-up scripts share: messages, root, locks, Debian's packages and Rust.
+# Each step looks before it installs, so a second run changes nothing and asks for no password.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
+
+# Everything that Debian does not package lives here, shared by all checkouts.
+export RANKRUN_TESTS_CACHE=${RANKRUN_TESTS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rankrun-tests}
+
+# What `cargo build` needs besides Rust.
+# shellcheck disable=SC2034
+build_packages=(ca-certificates gcc libc6-dev pkgconf libhwloc-dev libudev-dev)
+
+say() { echo "==> $*" >&2; }
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        die "this step needs root, and sudo is missing. Have root run it, then try again: $*"
+    fi
+}
+
+# Waits for the lock named $1, and holds it until the calling shell or subshell ends.
+lock() {
+    mkdir -p "$RANKRUN_TESTS_CACHE"
+    touch "$RANKRUN_TESTS_CACHE/$1.lock" 2>/dev/null || true # Root may own it.
+    exec 9<"$RANKRUN_TESTS_CACHE/$1.lock"
+    flock 9
+}
+
+# Installs those of the named Debian packages that are missing.
+install_packages() (
+    command -v apt-get >/dev/null || die "this script installs Debian packages. Elsewhere, install these and use cargo: $*"
+    lock apt
+    missing=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "installing Debian packages: ${missing[*]}"
+    # One unreachable source must not stop the install; if it matters, the install says so.
+    as_root sh -c "apt-get -qq update; DEBIAN_FRONTEND=noninteractive apt-get -qq -y \
+-o DPkg::Lock::Timeout=600 --no-install-recommends install ${missing[*]}" >&2 9<&-
+)
+
+# Succeeds if the Rust on PATH is as new as Cargo.toml asks.
+rust_is_recent() {
+    local wanted found
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    found=$(cargo --version 2>/dev/null | cut -d' ' -f2) || return
+    printf '%s\n' "$wanted" "$found" | sort --check=quiet --version-sort
+}
+
+# Leaves a recent Rust on PATH. The user's own default toolchain is never changed.
+install_rust() {
+    rust_is_recent && return
+    if ! command -v rustup >/dev/null; then
+        if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
+            # Debian 12 has no rustup, but keeps a current Rust under these names.
+            install_packages cargo-web rustc-web rustfmt-web rust-web-clippy
+            PATH=/usr/bin:$PATH
+            return
+        fi
+        install_packages rustup
+    fi
+    export RUSTUP_TOOLCHAIN=stable
+    rust_is_recent && return
+    say "installing the stable Rust toolchain with rustup"
+    rustup toolchain install stable --no-self-update
+}

@@ -1,1 +1,33 @@
 //! PMI-1 and PMI-2 for MPI launchers: a server that owns no socket, and a small client.
+//!
+//! A [`Server`] serves the ranks of one [`World`] on one host. Bytes go in, and replies and
+//! [`Event`]s come out; its owner moves them, and carries fences and [`Request`]s between hosts.
+//! A [`Client`] is the other end, for ranks written in Rust.
+//!
+//! ```
+//! use rankrun_pmi::{Event, LocalRank, Server, World};
+//!
+//! let ranks = vec![LocalRank { rank: 0, appnum: 0 }];
+//! let mut server = Server::new(World::new("job", 1), ranks);
+//! let socket = server.connect(Some(0));
+//! server.handle_bytes(socket, b"cmd=init pmi_version=1 pmi_subversion=1\n")?;
+//!
+//! assert_eq!(server.poll_event(), Some(Event::Init { rank: 0 }));
+//! let (_, reply) = server.poll_transmit().unwrap();
+//! assert!(reply.starts_with(b"cmd=response_to_init "));
+//! # Ok::<(), rankrun_pmi::ProtocolError>(())
+//! ```
+
+mod client;
+mod codec;
+pub mod limits;
+mod mapping;
+mod server;
+mod store;
+mod world;
+
+pub use client::{Client, ClientError, Version};
+pub use codec::ProtocolError;
+pub use mapping::process_mapping;
+pub use server::{Connection, Event, RequestId, Server};
+pub use world::{Answer, LocalRank, Request, Spawn, SpawnProgram, World};

@@ -1,0 +1,339 @@
+//! A blocking PMI client, for ranks written in Rust. It works under any PMI launcher.
+//!
+//! One command is in flight at a time. Text that the chosen version cannot carry is refused before
+//! it is sent, so it can never be read as another field or command.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::str::FromStr;
+
+use bytes::BytesMut;
+
+use crate::codec::{Command, Dialect, Message};
+use crate::{ProtocolError, Request, Spawn, limits};
+
+/// Which protocol a [`Client`] speaks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Version {
+    /// PMI-1.1, in which keys, values and names are single words.
+    #[default]
+    V1,
+    /// PMI-2, in which they are any bytes.
+    V2,
+}
+
+/// Why a call of a [`Client`] failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClientError {
+    /// The process has no launcher, or one that does not speak PMI.
+    #[error("{0} is not set properly; start this program with a launcher such as rankrun")]
+    Environment(&'static str),
+    /// The socket failed, or the launcher closed it.
+    #[error("cannot talk to the launcher: {0}")]
+    Io(#[from] io::Error),
+    /// A reply made no sense, or a command was too large.
+    #[error(transparent)]
+    Protocol(#[from] ProtocolError),
+    /// The launcher said no, for this reason.
+    #[error("the launcher refused: {0}")]
+    Refused(String),
+    /// PMI-1 has no way to carry the text.
+    #[error("PMI-1 cannot carry text with {0}; use PMI-2")]
+    Unsendable(&'static str),
+}
+
+type Result<T> = std::result::Result<T, ClientError>;
+
+/// A rank's connection to its launcher.
+///
+/// ```no_run
+/// let mut pmi = rankrun_pmi::Client::from_env()?;
+/// pmi.put(format!("address-{}", pmi.rank()), "10.0.0.1:4000")?;
+/// pmi.fence()?;
+/// let first = pmi.get("address-0")?;
+/// pmi.finalize()?;
+/// # Ok::<(), rankrun_pmi::ClientError>(())
+/// ```
+#[derive(Debug)]
+pub struct Client {
+    link: Link,
+    rank: u32,
+    size: u32,
+    appnum: u32,
+    world: String,
+    spawned: bool,
+}
+
+impl Client {
+    /// Connects with PMI-1, as `PMI_FD` or `PMI_PORT` says.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(Version::V1)
+    }
+
+    /// Connects with the given version, as `PMI_FD` or `PMI_PORT` says.
+    pub fn from_env_with(version: Version) -> Result<Self> {
+        let mut client = match variable::<String>("PMI_PORT") {
+            Ok(address) if variable::<RawFd>("PMI_FD").is_err() => {
+                let socket = TcpStream::connect(address)?;
+                socket.set_nodelay(true)?;
+                Self::open(socket.into(), version, variable("PMI_ID")?, None)
+            }
+            _ => {
+                let socket = inherited(variable("PMI_FD")?)?;
+                let size = variable("PMI_SIZE")?;
+                Self::open(socket, version, variable("PMI_RANK")?, Some(size))
+            }
+        }?;
+        client.spawned |= variable("PMI_SPAWNED").is_ok_and(|flag: u8| flag == 1);
+        Ok(client)
+    }
+
+    /// Opens a session on a connected socket. Without a `size`, it opens as in port mode.
+    pub fn open(socket: OwnedFd, version: Version, rank: u32, size: Option<u32>) -> Result<Self> {
+        let mut client = Self {
+            link: Link::new(socket),
+            rank,
+            size: size.unwrap_or(0),
+            appnum: 0,
+            world: String::new(),
+            spawned: false,
+        };
+        let link = &mut client.link;
+        let name_field = match version {
+            Version::V1 => {
+                if size.is_none() {
+                    link.call(&Command::InitAck { rank })?;
+                    client.size = link.receive()?.number("size")?;
+                    client.rank = link.receive()?.number("rank")?;
+                    link.receive()?.required("debug")?;
+                }
+                link.call(&Command::Init { version: 1 })?;
+                client.appnum = link.call(&Command::Appnum)?.number("appnum")?;
+                "kvsname"
+            }
+            Version::V2 => {
+                link.call(&Command::Init { version: 2 })?;
+                link.dialect = Dialect::V2 { escapes: true };
+                let reply = link.call(&Command::FullInit {
+                    rank: Some(rank),
+                    escapes: true,
+                })?;
+                client.rank = reply.number("rank")?;
+                client.size = reply.number("size")?;
+                client.appnum = reply.number("appnum")?;
+                client.spawned = reply.get("spawner-jobid").is_some();
+                "jobid"
+            }
+        };
+        let name = link.call(&Command::WorldName)?.required(name_field)?;
+        client.world = String::from_utf8_lossy(&name).into_owned();
+        Ok(client)
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// How many ranks the world has.
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// Which of the world's programs this is, from 0.
+    pub fn appnum(&self) -> u32 {
+        self.appnum
+    }
+
+    /// The world's name.
+    pub fn world(&self) -> &str {
+        &self.world
+    }
+
+    /// Whether another world spawned this one.
+    pub fn is_spawned(&self) -> bool {
+        self.spawned
+    }
+
+    /// How many ranks the launcher has room for, if it says.
+    pub fn universe_size(&mut self) -> Result<Option<u32>> {
+        if self.link.dialect == Dialect::V1 {
+            return Ok(self.link.call(&Command::UniverseSize)?.number("size").ok());
+        }
+        let key = b"universeSize".into();
+        let reply = self.link.call(&Command::JobAttribute { key })?;
+        Ok(reply.number("value").ok())
+    }
+
+    /// Sets a key. All ranks can get it after the next fence.
+    pub fn put(&mut self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
+        let command = Command::Put {
+            world: self.world.as_bytes().into(),
+            key: self.link.word(key.as_ref())?.into(),
+            value: self.link.word(value.as_ref())?.into(),
+        };
+        self.link.call(&command).map(drop)
+    }
+
+    /// Waits until every rank has come here.
+    pub fn fence(&mut self) -> Result<()> {
+        self.link.call(&Command::Fence).map(drop)
+    }
+
+    /// The value of a key, if it has one.
+    pub fn get(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+        let command = Command::Get {
+            world: self.world.as_bytes().into(),
+            key: self.link.word(key.as_ref())?.into(),
+        };
+        self.link.fetch(&command, "value")
+    }
+
+    /// Makes `port` known as `service` to every world of this launch.
+    pub fn publish(&mut self, service: impl AsRef<[u8]>, port: impl AsRef<[u8]>) -> Result<()> {
+        let request = Request::Publish {
+            service: self.link.word(service.as_ref())?.into(),
+            port: self.link.word(port.as_ref())?.into(),
+        };
+        self.link.call(&Command::Request(request)).map(drop)
+    }
+
+    /// The port that was published as `service`, if any.
+    pub fn lookup(&mut self, service: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+        let service = self.link.word(service.as_ref())?.into();
+        let command = Command::Request(Request::Lookup { service });
+        self.link.fetch(&command, "port")
+    }
+
+    /// Withdraws a published name.
+    pub fn unpublish(&mut self, service: impl AsRef<[u8]>) -> Result<()> {
+        let service = self.link.word(service.as_ref())?.into();
+        let command = Command::Request(Request::Unpublish { service });
+        self.link.call(&command).map(drop)
+    }
+
+    /// Starts another world.
+    pub fn spawn(&mut self, spawn: Spawn) -> Result<()> {
+        if spawn.programs.is_empty() {
+            return Err(ClientError::Refused("there is no program to spawn".into()));
+        }
+        let pairs = spawn.programs.iter().flat_map(|program| &program.info);
+        let pairs = pairs.chain(&spawn.preput).flat_map(|(k, v)| [k, v]);
+        let args = spawn.programs.iter().flat_map(|program| &program.args);
+        let names = spawn.programs.iter().map(|program| &program.program);
+        let texts = pairs.chain(args).chain(names);
+        if texts.flatten().any(|&byte| byte == b'\n') && self.link.dialect == Dialect::V1 {
+            return Err(ClientError::Unsendable("a newline"));
+        }
+        let command = Command::Request(Request::Spawn(spawn));
+        self.link.call(&command).map(drop)
+    }
+
+    /// Asks the launcher to end the job with `code`, and exits with it.
+    pub fn abort(mut self, code: i32, message: &str) -> ! {
+        let message = Some(message.replace('\n', " ").into_bytes().into());
+        // If the launcher is gone, exiting is all that is left to do anyway.
+        let _ = self.link.send(&Command::Abort { code, message });
+        std::process::exit(code)
+    }
+
+    /// Ends the session. A rank that exits without this ends the job.
+    pub fn finalize(mut self) -> Result<()> {
+        self.link.call(&Command::Finalize).map(drop)
+    }
+}
+
+fn variable<T: FromStr>(name: &'static str) -> Result<T> {
+    let value = std::env::var(name).ok().and_then(|text| text.parse().ok());
+    value.ok_or(ClientError::Environment(name))
+}
+
+/// A copy of an inherited descriptor. The original stays open, for a later session.
+#[allow(unsafe_code)]
+fn inherited(fd: RawFd) -> Result<OwnedFd> {
+    if fd < 0 {
+        return Err(ClientError::Environment("PMI_FD"));
+    }
+    // SAFETY: the launcher opened this descriptor for PMI, and nothing here closes it. It is
+    // borrowed for one `dup`, which fails cleanly if a wrapper has closed it.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?)
+}
+
+#[derive(Debug)]
+struct Link {
+    /// A `File`, because that reads and writes any kind of socket.
+    socket: File,
+    dialect: Dialect,
+    output: BytesMut,
+    input: Vec<u8>,
+    /// How much of `input` the last reply took up.
+    used: usize,
+}
+
+impl Link {
+    fn new(socket: OwnedFd) -> Self {
+        Self {
+            socket: socket.into(),
+            dialect: Dialect::V1,
+            output: BytesMut::new(),
+            input: Vec::new(),
+            used: 0,
+        }
+    }
+
+    fn word<'t>(&self, text: &'t [u8]) -> Result<&'t [u8]> {
+        let breaks = text.iter().any(u8::is_ascii_whitespace) || text.ends_with(b"\\");
+        if self.dialect == Dialect::V1 && breaks {
+            return Err(ClientError::Unsendable("white space or a final backslash"));
+        }
+        Ok(text)
+    }
+
+    fn send(&mut self, command: &Command<'_>) -> Result<()> {
+        self.output.clear();
+        command.encode(self.dialect, &mut self.output);
+        ProtocolError::limit("message bytes", self.output.len(), limits::MESSAGE)?;
+        Ok(self.socket.write_all(&self.output)?)
+    }
+
+    fn receive(&mut self) -> Result<Message<'_>> {
+        self.input.drain(..self.used);
+        self.used = 0;
+        while Message::take(&mut &self.input[..], self.dialect)?.is_none() {
+            let mut piece = [0; 4096];
+            match self.socket.read(&mut piece) {
+                Ok(0) => break,
+                Ok(read) => self.input.extend_from_slice(&piece[..read]),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let mut rest = &self.input[..];
+        let reply = Message::take(&mut rest, self.dialect)?;
+        self.used = self.input.len() - rest.len();
+        Ok(reply.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?)
+    }
+
+    fn call(&mut self, command: &Command<'_>) -> Result<Message<'_>> {
+        self.send(command)?;
+        let reply = self.receive()?;
+        if reply.get("rc").is_none_or(|rc| *rc == *b"0") {
+            return Ok(reply);
+        }
+        let why = reply.get("errmsg").or_else(|| reply.get("msg"));
+        let why = why.unwrap_or(b"no reason given".into());
+        Err(ClientError::Refused(String::from_utf8_lossy(&why).into()))
+    }
+
+    /// A call that asks for one field. PMI-1 reports a miss as a refusal.
+    fn fetch(&mut self, command: &Command<'_>, field: &str) -> Result<Option<Vec<u8>>> {
+        match self.call(command) {
+            Ok(reply) => Ok(reply.get(field).map(Vec::from)),
+            Err(ClientError::Refused(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}

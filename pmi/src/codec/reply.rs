@@ -1,0 +1,214 @@
+//! What the server says, in either version.
+//!
+//! Old PMI-1 clients compare some replies word for word, and Slurm's PMI-2 client wants booleans
+//! spelled out, so fields that look redundant here are not.
+
+use bytes::BytesMut;
+
+use super::Dialect;
+use super::message::Writer;
+use crate::{Answer, LocalRank, Request, World, limits};
+
+/// Who a client is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Identity<'a> {
+    pub(crate) world: &'a World,
+    pub(crate) rank: LocalRank,
+}
+
+/// Which [`Request`] an [`Answer`] belongs to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Asked {
+    Publish,
+    Lookup,
+    Unpublish,
+    Spawn,
+}
+
+impl From<&Request> for Asked {
+    fn from(request: &Request) -> Self {
+        match request {
+            Request::Publish { .. } => Self::Publish,
+            Request::Lookup { .. } => Self::Lookup,
+            Request::Unpublish { .. } => Self::Unpublish,
+            Request::Spawn(_) => Self::Spawn,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Reply<'a> {
+    /// The version agreed on, if the client's is known here.
+    Init(Option<Dialect>),
+    InitAck(Identity<'a>),
+    FullInit(Identity<'a>),
+    Maxes,
+    Appnum(u32),
+    UniverseSize(Option<u32>),
+    WorldName(&'a str),
+    /// Whether the put was meant for this world.
+    Put(bool),
+    PutNodeAttribute,
+    /// The PMI-2 command that asked, and the value if there is one.
+    Value(&'static str, Option<&'a [u8]>),
+    Fence,
+    Ring {
+        rank: u32,
+        left: &'a [u8],
+        right: &'a [u8],
+    },
+    Answer(Asked, &'a Answer),
+    Finalize,
+    Unsupported(&'a [u8]),
+}
+
+impl Reply<'_> {
+    /// `thread` is the `thrid` of the PMI-2 command, which has to be echoed.
+    pub(crate) fn encode(self, dialect: Dialect, thread: Option<&[u8]>, out: &mut BytesMut) {
+        let v1 = dialect == Dialect::V1;
+        let (v1_name, v2_name) = self.names();
+        let mut writer = match v1 {
+            true => Writer::new(out, dialect, &[v1_name.as_bytes()]),
+            false => Writer::new(out, dialect, &[v2_name, b"-response"]),
+        };
+        if let Some(thread) = thread {
+            writer.field("thrid", thread);
+        }
+        let failure = match self {
+            // A newline would end the line early, and the rest would pass for another reply.
+            Self::Value(_, Some(text)) if v1 && text.contains(&b'\n') => Some("not one line"),
+            Self::Answer(_, Answer::Found(text)) if v1 && text.contains(&b'\n') => {
+                Some("not one line")
+            }
+            Self::Value(_, None) if v1 => Some("not found"),
+            Self::Init(None) => Some("unknown version"),
+            Self::Put(false) => Some("unknown kvsname"),
+            Self::Answer(_, Answer::Failed(why)) => Some(why.as_str()),
+            Self::Unsupported(_) => Some("not supported"),
+            _ => None,
+        };
+        match failure {
+            Some(why) => self.write_failure(v1, why, &mut writer),
+            None if v1 => self.write_v1(&mut writer),
+            None => self.write_v2(&mut writer),
+        }
+        drop(writer);
+
+        if let Self::InitAck(Identity { world, rank }) = self {
+            for (key, value) in [("size", world.size), ("rank", rank.rank), ("debug", 0)] {
+                Writer::new(out, dialect, &[b"set"]).number(key, value);
+            }
+        }
+    }
+
+    /// The PMI-1 reply's name, and the PMI-2 command's.
+    fn names(&self) -> (&'static str, &[u8]) {
+        match self {
+            Self::Init(_) => ("response_to_init", b""),
+            Self::InitAck(_) => ("initack", b""),
+            Self::FullInit(_) => ("", b"fullinit"),
+            Self::Maxes => ("maxes", b""),
+            Self::Appnum(_) => ("appnum", b""),
+            Self::UniverseSize(_) => ("universe_size", b""),
+            Self::WorldName(_) => ("my_kvsname", b"job-getid"),
+            Self::Put(_) => ("put_result", b"kvs-put"),
+            Self::PutNodeAttribute => ("", b"info-putnodeattr"),
+            Self::Value(command, _) => ("get_result", command.as_bytes()),
+            Self::Fence => ("barrier_out", b"kvs-fence"),
+            Self::Ring { .. } => ("", b"ring"),
+            Self::Answer(Asked::Publish, _) => ("publish_result", b"name-publish"),
+            Self::Answer(Asked::Lookup, _) => ("lookup_result", b"name-lookup"),
+            Self::Answer(Asked::Unpublish, _) => ("unpublish_result", b"name-unpublish"),
+            Self::Answer(Asked::Spawn, _) => ("spawn_result", b"spawn"),
+            Self::Finalize => ("finalize_ack", b"finalize"),
+            Self::Unsupported(command) => ("", command),
+        }
+    }
+
+    fn write_failure(self, v1: bool, why: &str, writer: &mut Writer<'_>) {
+        // Clients read the reason into small buffers, and not all of them undo escapes.
+        let plain = |byte: u8| match byte {
+            b' ' if !v1 => byte,
+            b';' | b'=' | b'\\' => b'_',
+            _ if byte.is_ascii_graphic() => byte,
+            _ => b'_',
+        };
+        let why: Vec<u8> = why.bytes().take(200).map(plain).collect();
+        if let Self::Init(_) = self {
+            writer.number("pmi_version", 1).number("pmi_subversion", 1);
+        }
+        writer.field("rc", "-1");
+        writer.field(if v1 { "msg" } else { "errmsg" }, why);
+        if let Self::Value(..) = self {
+            writer.field("value", "unknown");
+        }
+    }
+
+    fn write_v1(self, writer: &mut Writer<'_>) {
+        match self {
+            Self::Value(_, Some(value)) => {
+                writer
+                    .field("rc", "0")
+                    .field("msg", "success")
+                    .field("value", value);
+                return;
+            }
+            Self::Put(_) => {
+                writer.field("rc", "0").field("msg", "success");
+                return;
+            }
+            Self::InitAck(_) | Self::Fence | Self::Finalize => return,
+            Self::Init(Some(Dialect::V1)) => {
+                writer.number("pmi_version", 1).number("pmi_subversion", 1)
+            }
+            Self::Init(_) => writer.number("pmi_version", 2).number("pmi_subversion", 0),
+            Self::Maxes => writer
+                .number("kvsname_max", limits::ANNOUNCED_NAME)
+                .number("keylen_max", limits::ANNOUNCED_KEY)
+                .number("vallen_max", limits::ANNOUNCED_VALUE),
+            Self::Appnum(appnum) => writer.number("appnum", appnum),
+            Self::UniverseSize(size) => writer.number("size", size.map_or(-1, i64::from)),
+            Self::WorldName(name) => writer.field("kvsname", name),
+            Self::Answer(_, Answer::Found(port)) => writer.field("port", port).field("info", "ok"),
+            Self::Answer(_, Answer::Done) => writer.field("info", "ok"),
+            _ => writer,
+        }
+        .field("rc", "0");
+        if let Self::Answer(_, Answer::Found(_) | Answer::Done) = self {
+            writer.field("msg", "success");
+        }
+    }
+
+    fn write_v2(self, writer: &mut Writer<'_>) {
+        match self {
+            Self::Value(_, Some(value)) => writer.field("found", "TRUE").field("value", value),
+            Self::Value(_, None) => writer.field("found", "FALSE"),
+            Self::FullInit(Identity { world, rank }) => {
+                if let Some(parent) = &world.parent {
+                    writer.field("spawner-jobid", parent);
+                }
+                writer
+                    .number("pmi-version", 2)
+                    .number("pmi-subversion", 0)
+                    .number("rank", rank.rank)
+                    .number("size", world.size)
+                    .number("appnum", rank.appnum)
+                    .field("debugged", "FALSE")
+                    .field("pmiverbose", "FALSE")
+            }
+            Self::WorldName(name) => writer.field("jobid", name),
+            Self::Ring { rank, left, right } => writer
+                .number("ring-count", rank)
+                .field("ring-left", left)
+                .field("ring-right", right),
+            // Slurm's client reads `value` and MPICH's reads `port`.
+            Self::Answer(_, Answer::Found(port)) => writer
+                .field("port", port)
+                .field("value", port)
+                .field("found", "TRUE"),
+            Self::Answer(_, Answer::Spawned { world }) => writer.field("jobid", world),
+            _ => writer,
+        }
+        .field("rc", "0");
+    }
+}

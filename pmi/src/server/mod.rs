@@ -1,0 +1,269 @@
+//! The PMI server of one world on one host. It owns no socket and never waits.
+//!
+//! Gets are answered here. A fence goes out as [`Event::Fence`] once every local rank is in, and
+//! comes back as the data of all hosts and a call to [`Server::finish_fence`]. The server queues
+//! only what its input calls for, so its owner bounds memory by not reading from a connection whose
+//! replies have not been written.
+
+mod commands;
+mod replies;
+
+use std::collections::{HashMap, VecDeque};
+
+use bytes::Bytes;
+
+use crate::codec::{Asked, Command, Dialect, Message, Reply};
+use crate::store::Store;
+use crate::{Answer, LocalRank, ProtocolError, Request, Spawn, World};
+use replies::{Caller, Replies};
+
+/// One socket to a client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Connection(usize);
+
+impl Connection {
+    /// Connections are numbered from 0, in the order of [`Server::connect`].
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// Ties an [`Answer`] to its [`Event::Request`]. Unique within one server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct RequestId(pub u64);
+
+/// What the server's owner has to know or do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A rank began to use PMI. It can come again after that rank's `Finalize`.
+    Init {
+        /// Its number in the world.
+        rank: u32,
+    },
+    /// A rank is done with PMI, and may exit.
+    Finalize {
+        /// Its number in the world.
+        rank: u32,
+    },
+    /// A rank wants the job ended. It gets no reply, and may not exit by itself.
+    Abort {
+        /// Its number in the world.
+        rank: u32,
+        /// The exit status that it asks for, as given.
+        code: i32,
+        /// Its reason: at most 1,000 characters, none of them a control character.
+        message: Option<String>,
+    },
+    /// The first rank of this host entered a fence.
+    FenceEntered,
+    /// The last rank of this host entered the fence.
+    Fence {
+        /// This host's puts since the last fence, in chunks of at most about 256 KiB.
+        chunks: Vec<Bytes>,
+    },
+    /// A rank asked for the host's topology. Call [`Server::set_topology_file`].
+    TopologyWanted,
+    /// A rank needs the launcher. Call [`Server::answer`].
+    Request {
+        /// Its number in the world.
+        rank: u32,
+        /// To be passed back with the answer.
+        id: RequestId,
+        /// What it asks.
+        request: Request,
+    },
+}
+
+/// See the [crate documentation](crate) for an example.
+#[derive(Debug)]
+pub struct Server {
+    world: World,
+    /// Sorted by rank.
+    ranks: Vec<Rank>,
+    sessions: Vec<Session>,
+    store: Store,
+    node_attributes: Store,
+    /// Who waits for which node attribute to be put.
+    node_waiters: HashMap<Vec<u8>, Vec<Caller>>,
+    topology: Topology,
+    ranks_in_fence: usize,
+    requests: HashMap<RequestId, (Caller, Asked)>,
+    next_request: u64,
+    replies: Replies,
+    events: VecDeque<Event>,
+}
+
+#[derive(Debug)]
+struct Rank {
+    id: LocalRank,
+    initialized: bool,
+    fence: Option<(Caller, FenceKind)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum FenceKind {
+    Plain,
+    Ring,
+}
+
+#[derive(Debug)]
+struct Session {
+    /// An index into `ranks`.
+    rank: Option<usize>,
+    dialect: Dialect,
+    /// The beginning of a message whose end has not arrived.
+    partial: Vec<u8>,
+    /// The blocks so far of a PMI-1 spawn, and their size.
+    spawn: (Spawn, usize),
+}
+
+#[derive(Debug)]
+enum Topology {
+    /// Those who asked, with the command that they used.
+    Unknown(Vec<(Caller, &'static str)>),
+    Known(Option<String>),
+}
+
+impl Server {
+    /// A server for `ranks`, the part of `world` that runs on this host.
+    pub fn new(mut world: World, mut ranks: Vec<LocalRank>) -> Self {
+        ranks.sort_unstable_by_key(|local| local.rank);
+        let ranks = ranks.into_iter().map(|id| Rank {
+            id,
+            initialized: false,
+            fence: None,
+        });
+        let mut entries = std::mem::take(&mut world.preput);
+        if let Some(mapping) = world.process_mapping.take() {
+            entries.push((b"PMI_process_mapping".into(), mapping.into()));
+        }
+        Self {
+            world,
+            ranks: ranks.collect(),
+            sessions: Vec::new(),
+            store: Store::with(entries),
+            node_attributes: Store::default(),
+            node_waiters: HashMap::new(),
+            topology: Topology::Unknown(Vec::new()),
+            ranks_in_fence: 0,
+            requests: HashMap::new(),
+            next_request: 0,
+            replies: Replies::default(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// Adds a connection: the `PMI_FD` of a rank, or with `None` one that came to `PMI_PORT`, whose
+    /// client will name its rank.
+    pub fn connect(&mut self, rank: Option<u32>) -> Connection {
+        self.sessions.push(Session {
+            rank: rank.and_then(|rank| self.find(rank)),
+            dialect: Dialect::V1,
+            partial: Vec::new(),
+            spawn: Default::default(),
+        });
+        self.replies.open()
+    }
+
+    /// Takes what was read from a connection, in pieces of any size.
+    ///
+    /// After an error the connection counts as closed.
+    pub fn handle_bytes(&mut self, from: Connection, bytes: &[u8]) -> Result<(), ProtocolError> {
+        if !self.replies.is_open(from) {
+            return Ok(());
+        }
+        let mut joined = std::mem::take(&mut self.sessions[from.0].partial);
+        let result = if joined.is_empty() {
+            self.handle_messages(from, bytes)
+        } else {
+            joined.extend_from_slice(bytes);
+            self.handle_messages(from, &joined)
+        };
+        result.inspect_err(|_| self.handle_close(from))
+    }
+
+    fn handle_messages(&mut self, from: Connection, mut input: &[u8]) -> Result<(), ProtocolError> {
+        while let Some(message) = Message::take(&mut input, self.sessions[from.0].dialect)? {
+            let caller = Caller::new(from, &message, self.sessions[from.0].dialect)?;
+            self.handle_command(caller, Command::decode(&message)?)?;
+        }
+        self.sessions[from.0].partial = input.to_vec();
+        Ok(())
+    }
+
+    /// Notes that a connection is gone. Replies that are still owed to it will be dropped.
+    pub fn handle_close(&mut self, connection: Connection) {
+        self.replies.close(connection);
+        let session = &mut self.sessions[connection.0];
+        session.partial = Vec::new();
+        session.spawn = Default::default();
+    }
+
+    /// The rank at the other end of a connection, once that is known.
+    pub fn rank_of(&self, connection: Connection) -> Option<u32> {
+        let index = self.sessions[connection.0].rank?;
+        Some(self.ranks[index].id.rank)
+    }
+
+    /// The next reply to write.
+    pub fn poll_transmit(&mut self) -> Option<(Connection, Bytes)> {
+        self.replies.pop()
+    }
+
+    /// The next event.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// Takes puts that a fence brought: whole chunks of [`Event::Fence`] from any hosts, joined in
+    /// any way. This host's own may be among them.
+    pub fn handle_fence_data(&mut self, chunk: Bytes) -> Result<(), ProtocolError> {
+        self.store.add_chunk(chunk)
+    }
+
+    /// Releases the ranks from the fence, once the data of all hosts has been handled.
+    pub fn finish_fence(&mut self) {
+        self.ranks_in_fence = 0;
+        for rank in &mut self.ranks {
+            let Some((caller, kind)) = rank.fence.take() else {
+                continue;
+            };
+            let reply = match kind {
+                FenceKind::Plain => Reply::Fence,
+                FenceKind::Ring => commands::ring(&self.store, rank.id.rank, self.world.size),
+            };
+            self.replies.release(&caller, reply);
+        }
+    }
+
+    /// Answers an [`Event::Request`].
+    pub fn answer(&mut self, id: RequestId, answer: Answer) {
+        if let Some((caller, asked)) = self.requests.remove(&id) {
+            self.replies.release(&caller, Reply::Answer(asked, &answer));
+        }
+    }
+
+    /// Names this host's topology in hwloc's XML, or says that there is none. This answers the
+    /// ranks that have waited since [`Event::TopologyWanted`], and all that ask later.
+    pub fn set_topology_file(&mut self, path: Option<String>) {
+        if let Topology::Unknown(waiters) = &self.topology {
+            for (caller, command) in waiters {
+                let reply = Reply::Value(command, path.as_deref().map(str::as_bytes));
+                self.replies.release(caller, reply);
+            }
+        }
+        self.topology = Topology::Known(path);
+    }
+
+    /// Whether a rank of this host is waiting in a fence.
+    pub fn in_fence(&self, rank: u32) -> bool {
+        self.find(rank)
+            .is_some_and(|index| self.ranks[index].fence.is_some())
+    }
+
+    fn find(&self, rank: u32) -> Option<usize> {
+        self.ranks
+            .binary_search_by_key(&rank, |local| local.id.rank)
+            .ok()
+    }
+}

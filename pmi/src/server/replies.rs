@@ -1,0 +1,90 @@
+//! The queue of replies, and the count of those that are owed.
+//!
+//! Replies are cut from one shared buffer, which is reused once they have been written.
+
+use std::collections::VecDeque;
+
+use bytes::{Bytes, BytesMut};
+
+use super::Connection;
+use crate::codec::{Dialect, Message, Reply};
+use crate::{ProtocolError, limits};
+
+/// Where the reply to one command goes, and how it must be written.
+#[derive(Debug)]
+pub(super) struct Caller {
+    pub(super) connection: Connection,
+    dialect: Dialect,
+    thread: Option<Vec<u8>>,
+}
+
+impl Caller {
+    pub(super) fn new(
+        connection: Connection,
+        message: &Message<'_>,
+        session: Dialect,
+    ) -> Result<Self, ProtocolError> {
+        let (dialect, thread) = match message.is_v2() {
+            true => (session, message.get("thrid")),
+            false => (Dialect::V1, None),
+        };
+        if let Some(thread) = &thread {
+            ProtocolError::limit("thread id bytes", thread.len(), limits::KEY)?;
+        }
+        Ok(Self {
+            connection,
+            dialect,
+            thread: thread.map(Vec::from),
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Replies {
+    /// For each connection, how many replies it is owed, or `None` once it is closed.
+    owed: Vec<Option<usize>>,
+    buffer: BytesMut,
+    queue: VecDeque<(Connection, Bytes)>,
+}
+
+impl Replies {
+    pub(super) fn open(&mut self) -> Connection {
+        self.owed.push(Some(0));
+        Connection(self.owed.len() - 1)
+    }
+
+    pub(super) fn is_open(&self, connection: Connection) -> bool {
+        self.owed[connection.0].is_some()
+    }
+
+    pub(super) fn close(&mut self, connection: Connection) {
+        self.owed[connection.0] = None;
+    }
+
+    pub(super) fn send(&mut self, to: &Caller, reply: Reply<'_>) {
+        self.buffer.reserve(1024);
+        reply.encode(to.dialect, to.thread.as_deref(), &mut self.buffer);
+        let bytes = self.buffer.split().freeze();
+        self.queue.push_back((to.connection, bytes));
+    }
+
+    /// Notes that a reply will come later, through [`Self::release`].
+    pub(super) fn hold(&mut self, caller: Caller) -> Result<Caller, ProtocolError> {
+        if let Some(owed) = &mut self.owed[caller.connection.0] {
+            *owed += 1;
+            ProtocolError::limit("requests at once", *owed, limits::WAITING_REQUESTS)?;
+        }
+        Ok(caller)
+    }
+
+    pub(super) fn release(&mut self, to: &Caller, reply: Reply<'_>) {
+        if let Some(owed) = &mut self.owed[to.connection.0] {
+            *owed -= 1;
+            self.send(to, reply);
+        }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<(Connection, Bytes)> {
+        self.queue.pop_front()
+    }
+}

@@ -1,0 +1,91 @@
+//! The client against the server, over a real socket.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+use rankrun_pmi::{
+    Answer, Client, ClientError, Event, LocalRank, Request, Server, Spawn, SpawnProgram, Version,
+    World,
+};
+
+/// Serves a world of one rank until the client hangs up. Returns what it asked of the launcher.
+fn serve(mut socket: UnixStream, rank: Option<u32>) -> Vec<Request> {
+    let world = World {
+        universe_size: Some(8),
+        ..World::new("job", 1)
+    };
+    let mut server = Server::new(world, vec![LocalRank { rank: 0, appnum: 3 }]);
+    let connection = server.connect(rank);
+    let mut requests = Vec::new();
+    let mut buffer = [0; 64];
+    while let read @ 1.. = socket.read(&mut buffer).unwrap() {
+        server.handle_bytes(connection, &buffer[..read]).unwrap();
+        while let Some(event) = server.poll_event() {
+            match event {
+                Event::Fence { .. } => server.finish_fence(),
+                Event::Request { id, request, .. } => {
+                    server.answer(id, answer(&request));
+                    requests.push(request);
+                }
+                _ => {}
+            }
+        }
+        while let Some((_, reply)) = server.poll_transmit() {
+            socket.write_all(&reply).unwrap();
+        }
+    }
+    requests
+}
+
+fn answer(request: &Request) -> Answer {
+    match request {
+        Request::Publish { .. } => Answer::Done,
+        Request::Lookup { service } if service == b"ocean" => Answer::Found(b"a;b".into()),
+        Request::Spawn(_) => Answer::Spawned {
+            world: "child".into(),
+        },
+        _ => Answer::Failed("unknown".into()),
+    }
+}
+
+#[test]
+fn every_call_works_in_both_versions_and_both_modes() {
+    for version in [Version::V1, Version::V2] {
+        for port_mode in [false, true] {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let server = std::thread::spawn(move || serve(theirs, (!port_mode).then_some(0)));
+            let mut pmi = Client::open(ours.into(), version, 0, (!port_mode).then_some(1)).unwrap();
+            assert_eq!(
+                (pmi.rank(), pmi.size(), pmi.appnum(), pmi.world()),
+                (0, 1, 3, "job")
+            );
+            assert_eq!(pmi.universe_size().unwrap(), Some(8));
+
+            pmi.put("key", "x=1;y").unwrap();
+            assert_eq!(pmi.put("key2", "two words").is_ok(), version == Version::V2);
+            pmi.fence().unwrap();
+            assert_eq!(pmi.get("key").unwrap().unwrap(), b"x=1;y");
+            assert_eq!(pmi.get("other").unwrap(), None);
+
+            pmi.publish("ocean", "a;b").unwrap();
+            assert_eq!(pmi.lookup("ocean").unwrap().unwrap(), b"a;b");
+            assert_eq!(pmi.lookup("land").unwrap(), None);
+            let refused = pmi.unpublish("land");
+            assert!(matches!(refused, Err(ClientError::Refused(why)) if why == "unknown"));
+
+            let program = SpawnProgram {
+                count: 2,
+                program: b"./worker".into(),
+                args: vec![b"a b".into(), b"".into()],
+                info: vec![(b"host".into(), b"b".into())],
+            };
+            let spawn = Spawn {
+                programs: vec![program.clone(), program],
+                preput: vec![(b"port".into(), b"p".into())],
+            };
+            pmi.spawn(spawn.clone()).unwrap();
+            pmi.finalize().unwrap();
+            assert_eq!(server.join().unwrap().pop(), Some(Request::Spawn(spawn)));
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! The server, spoken to in the words that real clients use.
+
+use bytes::Bytes;
+use rankrun_pmi::{
+    Answer, Connection, Event, LocalRank, ProtocolError, Request, Server, Spawn, SpawnProgram,
+    World, limits,
+};
+
+const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1\n";
+const INIT_V2: &str = "cmd=init pmi_version=2 pmi_subversion=0\n";
+
+/// One host of a world of four ranks.
+struct Host(Server);
+
+impl Host {
+    fn new(ranks: &[u32]) -> Self {
+        let world = World {
+            universe_size: Some(9),
+            process_mapping: Some("(vector,(0,2,2))".into()),
+            ..World::new("job", 4)
+        };
+        let ranks = ranks.iter().map(|&rank| LocalRank { rank, appnum: 5 });
+        Self(Server::new(world, ranks.collect()))
+    }
+
+    /// Connects a rank in PMI-2; `threaded` is what marks Slurm's client.
+    fn connect_v2(&mut self, rank: u32, more: &str) -> Connection {
+        let socket = self.0.connect(None);
+        self.say(socket, INIT_V2);
+        self.say_v2(socket, &format!("cmd=fullinit;pmirank={rank};{more}"));
+        socket
+    }
+
+    /// Sends byte by byte, and returns all replies.
+    fn say(&mut self, socket: Connection, text: &str) -> String {
+        for byte in text.bytes() {
+            self.0.handle_bytes(socket, &[byte]).unwrap();
+        }
+        self.replies()
+    }
+
+    fn say_v2(&mut self, socket: Connection, body: &str) -> String {
+        self.say(socket, &format!("{:<6}{body}", body.len()))
+    }
+
+    fn replies(&mut self) -> String {
+        let replies = std::iter::from_fn(|| self.0.poll_transmit());
+        String::from_utf8(replies.flat_map(|(_, bytes)| bytes).collect()).unwrap()
+    }
+
+    fn events(&mut self) -> Vec<Event> {
+        std::iter::from_fn(|| self.0.poll_event()).collect()
+    }
+
+    fn fence_chunks(&mut self) -> Vec<Bytes> {
+        match self.events().pop() {
+            Some(Event::Fence { chunks }) => chunks,
+            other => panic!("expected a fence, got {other:?}"),
+        }
+    }
+}
+
+fn v2(body: &str) -> String {
+    format!("{:>6}{body}", body.len())
+}
+
+fn refusal(input: &[u8]) -> String {
+    let mut host = Host::new(&[0, 1]);
+    let socket = host.0.connect(Some(0));
+    host.0.handle_bytes(socket, input).unwrap_err().to_string()
+}
+
+#[test]
+fn a_pmi1_session_opens_and_closes() {
+    let mut host = Host::new(&[2]);
+    let socket = host.0.connect(Some(2));
+    for (command, reply) in [
+        (INIT, "response_to_init pmi_version=1 pmi_subversion=1 rc=0"),
+        (
+            "cmd=get_maxes\n",
+            "maxes kvsname_max=64 keylen_max=64 vallen_max=16384 rc=0",
+        ),
+        ("cmd=get_appnum\n", "appnum appnum=5 rc=0"),
+        ("cmd=get_my_kvsname\n", "my_kvsname kvsname=job rc=0"),
+        ("cmd=get_universe_size\n", "universe_size size=9 rc=0"),
+        (
+            "cmd=get kvsname=job key=PMI_process_mapping\n",
+            "get_result rc=0 msg=success value=(vector,(0,2,2))",
+        ),
+        (
+            "cmd=get kvsname=job key=x\n",
+            "get_result rc=-1 msg=not_found value=unknown",
+        ),
+        (
+            "cmd=put kvsname=other key=x value=1\n",
+            "put_result rc=-1 msg=unknown_kvsname",
+        ),
+        (INIT, "response_to_init pmi_version=1 pmi_subversion=1 rc=0"),
+        ("cmd=finalize\n", "finalize_ack"),
+    ] {
+        assert_eq!(host.say(socket, command), format!("cmd={reply}\n"));
+    }
+    assert_eq!(
+        host.events(),
+        [Event::Init { rank: 2 }, Event::Finalize { rank: 2 }]
+    );
+}
+
+#[test]
+fn in_port_mode_the_client_names_its_rank() {
+    let mut host = Host::new(&[2, 3]);
+    let socket = host.0.connect(None);
+    assert_eq!(
+        host.say(socket, "cmd=initack pmiid=3\n"),
+        "cmd=initack\ncmd=set size=4\ncmd=set rank=3\ncmd=set debug=0\n"
+    );
+    assert_eq!(host.0.rank_of(socket), Some(3));
+
+    for (input, error) in [
+        ("cmd=initack pmiid=1\n", ProtocolError::ForeignRank(1)),
+        ("cmd=get key=x\n", ProtocolError::NoRank),
+    ] {
+        let socket = host.0.connect(None);
+        assert_eq!(host.0.handle_bytes(socket, input.as_bytes()), Err(error));
+    }
+}
+
+#[test]
+fn a_fence_carries_puts_between_hosts_and_versions() {
+    let (mut a, mut b) = (Host::new(&[0, 1]), Host::new(&[2]));
+    let (first, second) = (a.0.connect(Some(0)), a.0.connect(Some(1)));
+    let third = b.connect_v2(2, "threaded=FALSE;");
+
+    a.say(first, "cmd=put kvsname=job key=k[0] value=old\n");
+    a.say(
+        first,
+        "cmd=put kvsname=job key=k[0] value=a=b;c\ncmd=barrier_in\n",
+    );
+    assert_eq!(a.events(), [Event::Init { rank: 0 }, Event::FenceEntered]);
+    assert!(a.0.in_fence(0) && !a.0.in_fence(1));
+    assert_eq!(a.say(second, "cmd=barrier_in\n"), "");
+    b.say_v2(third, "cmd=kvs-put;key=k2;value=x;;y;");
+    b.say_v2(third, "cmd=kvs-fence;thrid=7;");
+
+    let all = Bytes::from([a.fence_chunks(), b.fence_chunks()].concat().concat());
+    for host in [&mut a, &mut b] {
+        host.0.handle_fence_data(all.clone()).unwrap();
+        host.0.finish_fence();
+    }
+    assert_eq!(a.replies(), "cmd=barrier_out\ncmd=barrier_out\n");
+    assert_eq!(b.replies(), v2("cmd=kvs-fence-response;thrid=7;rc=0;"));
+    assert!(
+        a.say(second, "cmd=get kvsname=job key=k2\n")
+            .ends_with(" value=x;y\n")
+    );
+    assert_eq!(
+        b.say_v2(third, "cmd=kvs-get;jobid=;srcid=-1;key=k[0];"),
+        v2("cmd=kvs-get-response;found=TRUE;value=a=b;;c;rc=0;")
+    );
+
+    b.say_v2(third, "cmd=kvs-fence;");
+    assert!(b.fence_chunks().is_empty(), "a put travels once");
+    let cut = all.slice(..all.len() - 1);
+    assert_eq!(b.0.handle_fence_data(cut), Err(ProtocolError::DamagedFence));
+}
+
+#[test]
+fn a_large_fence_goes_in_chunks() {
+    let mut host = Host::new(&[0]);
+    let socket = host.0.connect(Some(0));
+    for key in 0..100 {
+        let put = format!("cmd=put key={key} value={}\n", "v".repeat(10_000));
+        host.0.handle_bytes(socket, put.as_bytes()).unwrap();
+    }
+    host.say(socket, "cmd=barrier_in\n");
+    let chunks = host.fence_chunks();
+    assert_eq!(chunks.len(), 4);
+    assert!(chunks.iter().all(|chunk| chunk.len() <= 257 << 10));
+}
+
+#[test]
+fn a_node_attribute_is_waited_for_and_not_escaped_for_mpich() {
+    let mut host = Host::new(&[0, 1]);
+    let (reader, writer) = (host.connect_v2(0, ""), host.connect_v2(1, ""));
+    assert_eq!(
+        host.say_v2(reader, "cmd=info-getnodeattr;key=shm;wait=FALSE;"),
+        v2("cmd=info-getnodeattr-response;found=FALSE;rc=0;")
+    );
+    assert_eq!(
+        host.say_v2(reader, "cmd=info-getnodeattr;key=shm;wait=TRUE;"),
+        ""
+    );
+    assert_eq!(
+        host.say_v2(writer, "cmd=info-putnodeattr;key=shm;value=a;b;"),
+        v2("cmd=info-getnodeattr-response;found=TRUE;value=a;b;rc=0;")
+            + &v2("cmd=info-putnodeattr-response;rc=0;")
+    );
+}
+
+#[test]
+fn a_ring_hands_each_rank_its_neighbours_values() {
+    let mut host = Host::new(&[0, 1, 2, 3]);
+    for rank in 0..4 {
+        let socket = host.connect_v2(rank, "");
+        host.say_v2(
+            socket,
+            &format!("cmd=ring;ring-count=1;ring-left=l{rank};ring-right=r{rank};"),
+        );
+    }
+    host.0.finish_fence();
+    let replies = host.replies();
+    assert!(
+        replies.contains("ring-count=0;ring-left=r3;ring-right=l1;"),
+        "{replies}"
+    );
+    assert!(
+        replies.contains("ring-count=3;ring-left=r2;ring-right=l0;"),
+        "{replies}"
+    );
+}
+
+#[test]
+fn the_topology_is_asked_for_once_and_only_when_a_rank_wants_it() {
+    let mut host = Host::new(&[0, 1]);
+    let sockets = [host.0.connect(Some(0)), host.0.connect(Some(1))];
+    let get = "cmd=get kvsname=job key=PMI_hwloc_xmlfile\n";
+    for socket in sockets {
+        assert_eq!(host.say(socket, get), "");
+    }
+    assert_eq!(
+        host.events(),
+        [
+            Event::Init { rank: 0 },
+            Event::TopologyWanted,
+            Event::Init { rank: 1 }
+        ]
+    );
+    host.0.set_topology_file(Some("/t.xml".into()));
+    let reply = "cmd=get_result rc=0 msg=success value=/t.xml\n";
+    assert_eq!(host.replies(), reply.repeat(2));
+    assert_eq!(host.say(sockets[0], get), reply);
+}
+
+#[test]
+fn an_abort_keeps_a_sentence_with_raw_spaces() {
+    let mut host = Host::new(&[1]);
+    let socket = host.0.connect(Some(1));
+    let said = "called MPI_Abort(comm=0x44, 7) - process 1";
+    assert_eq!(
+        host.say(socket, &format!("cmd=abort exitcode=7 message={said}\n")),
+        ""
+    );
+    let message = Some(said.into());
+    assert_eq!(
+        host.events(),
+        [Event::Abort {
+            rank: 1,
+            code: 7,
+            message
+        }]
+    );
+}
+
+#[test]
+fn spawn_blocks_make_one_request_and_get_one_reply() {
+    let mut host = Host::new(&[0]);
+    let socket = host.0.connect(Some(0));
+    for number in 1..=2 {
+        let block = format!(
+            "mcmd=spawn\nnprocs={number}\nexecname=./w\ntotspawns=2\nspawnssofar={number}\n\
+             arg1=a b=c\nargcnt=1\npreput_num=1\npreput_key_0=PORT\npreput_val_0=tag#0$\n\
+             info_num=1\ninfo_key_0=wdir\ninfo_val_0=/x\nendcmd\n"
+        );
+        assert_eq!(host.say(socket, &block), "");
+    }
+    let [_, Event::Request { id, request, .. }] = &host.events()[..] else {
+        panic!("expected one request");
+    };
+    let program = |count| SpawnProgram {
+        count,
+        program: b"./w".into(),
+        args: vec![b"a b=c".into()],
+        info: vec![(b"wdir".into(), b"/x".into())],
+    };
+    let spawn = Spawn {
+        programs: vec![program(1), program(2)],
+        preput: vec![(b"PORT".into(), b"tag#0$".into())],
+    };
+    assert_eq!(*request, Request::Spawn(spawn));
+    host.0.answer(*id, Answer::Failed("no such\nfile".into()));
+    assert_eq!(host.replies(), "cmd=spawn_result rc=-1 msg=no_such_file\n");
+}
+
+#[test]
+fn bad_input_is_refused_in_plain_words_without_values() {
+    assert_eq!(refusal(b"hello\x1b"), r#""hello\x1b" is not a PMI message"#);
+    assert_eq!(
+        refusal(b"put value=secret\n"),
+        r#""put ..." is not a PMI message"#
+    );
+    assert_eq!(refusal(b"cmd=dance\n"), r#""dance" is not a PMI command"#);
+    assert_eq!(
+        refusal(b"cmd=put value=1\n"),
+        r#"the PMI command "put" has no valid "key""#
+    );
+    assert!(refusal(b"cmd=barrier_in\ncmd=barrier_in\n").contains("two PMI barriers"));
+    assert!(refusal(format!("{INIT_V2}-1    cmd=").as_bytes()).contains("not a PMI message"));
+}
+
+#[test]
+fn input_past_a_limit_is_refused_by_name() {
+    let put = |length| format!("cmd=put key=k value={}", "v".repeat(length));
+    assert!(refusal((put(limits::VALUE + 1) + "\n").as_bytes()).contains("value bytes"));
+    assert!(refusal(put(limits::MESSAGE).as_bytes()).contains("message bytes"));
+    let lookups = "cmd=lookup_name service=s\n".repeat(limits::WAITING_REQUESTS + 1);
+    assert!(refusal(lookups.as_bytes()).contains("requests at once"));
+}

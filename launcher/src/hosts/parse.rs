@@ -1,0 +1,185 @@
+//! The one grammar of host lists and host files.
+//!
+//! Nothing is skipped or guessed: a line is read whole, or refused with its number.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use super::entry::is_ipv6;
+use super::error::excerpt;
+use super::{Entry, Error, Fault, HostList, MAX_ENTRIES, MAX_FILE_BYTES, MAX_SLOTS, range};
+
+pub(super) fn list(text: &str) -> Result<HostList, Fault> {
+    let mut hosts = HostList::default();
+    lines(text).try_for_each(|(_, line)| items(line).try_for_each(|item| add(&mut hosts, item)))?;
+    if hosts.is_empty() {
+        Err(Fault::Empty)
+    } else {
+        Ok(hosts)
+    }
+}
+
+/// Reads a file, giving each line that is not blank to `read_line`.
+pub(super) fn file(
+    path: &Path,
+    read_line: fn(&mut HostList, &str) -> Result<(), Fault>,
+) -> Result<HostList, Error> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| Error::Read {
+            path: path.into(),
+            cause,
+        })?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Error::LargeFile { path: path.into() });
+    }
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let mut hosts = HostList::default();
+    for (line, content) in lines(&text) {
+        read_line(&mut hosts, content).map_err(|fault| Error::Line {
+            path: path.into(),
+            line,
+            fault,
+        })?;
+    }
+    if hosts.is_empty() {
+        Err(Error::EmptyFile { path: path.into() })
+    } else {
+        Ok(hosts)
+    }
+}
+
+pub(super) fn file_line(hosts: &mut HostList, line: &str) -> Result<(), Fault> {
+    // A spreadsheet's `node1,4` would otherwise pass for two hosts.
+    let is_number = |text: &str| text.trim().parse::<u32>().is_ok();
+    if line
+        .split_once(',')
+        .is_some_and(|(name, count)| is_number(count) && !is_number(name))
+    {
+        return Err(Fault::Form(excerpt(line)));
+    }
+    items(line).try_for_each(|item| add(hosts, item))
+}
+
+/// The lines that hold anything, without comments, each with its number.
+fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..)
+        .zip(text.lines().flat_map(|line| line.split('\r')))
+        .map(|(number, line)| {
+            (
+                number,
+                line.split_once('#').map_or(line, |(before, _)| before),
+            )
+        })
+        // Joining files with `cat` leaves byte-order marks in the middle.
+        .map(|(number, line)| (number, line.trim_start_matches('\u{feff}').trim()))
+        .filter(|(_, line)| !line.is_empty())
+}
+
+/// Splits a line at the commas outside brackets.
+fn items(line: &str) -> impl Iterator<Item = &str> {
+    let mut in_brackets = false;
+    let separates = move |character| {
+        in_brackets = (in_brackets || character == '[') && character != ']';
+        character == ',' && !in_brackets
+    };
+    line.split(separates)
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+}
+
+/// Appends the entries that one item stands for.
+fn add(hosts: &mut HostList, text: &str) -> Result<(), Fault> {
+    let item = Item::parse(text)?;
+    let room = MAX_ENTRIES - hosts.entries.len();
+    for name in range::expand(item.pattern, room)? {
+        let mut entry = Entry::new(name)?;
+        if let Some(user) = item.user {
+            entry = entry.with_user(user)?;
+        }
+        if let Some(slots) = item.slots {
+            entry = entry.with_slots(slots);
+        }
+        hosts.push(entry);
+    }
+    Ok(())
+}
+
+/// `[user@]pattern[:K] [key=value]...`
+struct Item<'a> {
+    user: Option<&'a str>,
+    pattern: &'a str,
+    slots: Option<u32>,
+}
+
+impl<'a> Item<'a> {
+    fn parse(text: &'a str) -> Result<Self, Fault> {
+        let malformed = || Fault::Form(excerpt(text));
+        let (host, mut settings) = split_host(text);
+        let (mut user, host) = match host.rsplit_once('@') {
+            Some((user, host)) => (Some(user), host),
+            None => (None, host),
+        };
+        let (pattern, count) = split_count(host).ok_or_else(malformed)?;
+        let mut slots = count.map(self::slots).transpose()?;
+        let mut max_slots = None;
+        while !settings.is_empty() {
+            let (key, rest) = settings.split_once('=').ok_or_else(malformed)?;
+            let rest = rest.trim_start();
+            let (value, rest) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+            let repeated = match key.trim().to_ascii_lowercase().as_str() {
+                "slots" | "cpu" | "count" => slots.replace(self::slots(value)?).is_some(),
+                "max_slots" | "max-slots" => max_slots.replace(self::slots(value)?).is_some(),
+                "user" | "username" => user.replace(value).is_some(),
+                _ => return Err(malformed()),
+            };
+            if repeated {
+                return Err(malformed());
+            }
+            settings = rest;
+        }
+        Ok(Self {
+            user,
+            pattern,
+            slots: slots.or(max_slots),
+        })
+    }
+}
+
+/// Splits an item before its first `key=value`.
+fn split_host(text: &str) -> (&str, &str) {
+    let before_key = text.split_once('=').and_then(|(before, _)| {
+        before
+            .trim_end()
+            .rsplit_once(char::is_whitespace)
+            .map(|(host, _)| host)
+    });
+    let (host, settings) = text.split_at(before_key.map_or(text.len(), str::len));
+    (host.trim_end(), settings)
+}
+
+/// Splits `host:K`, minding the colons of an IPv6 address.
+fn split_count(text: &str) -> Option<(&str, Option<&str>)> {
+    if is_ipv6(text) {
+        return Some((text, None));
+    }
+    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
+    let (host, rest) = match bracketed {
+        Some((address, rest)) if is_ipv6(address) => (address, rest.trim_start()),
+        _ => text.split_at(text.find(':').unwrap_or(text.len())),
+    };
+    let host = host.trim_end();
+    let is_one_word = host.contains('[') || !host.contains(char::is_whitespace);
+    match rest.strip_prefix(':') {
+        _ if host.is_empty() || !is_one_word => None,
+        Some(count) => (!count.contains(':')).then_some((host, Some(count.trim()))),
+        None => rest.is_empty().then_some((host, None)),
+    }
+}
+
+pub(super) fn slots(text: &str) -> Result<u32, Fault> {
+    let count = text.parse().ok().filter(|&count| count <= MAX_SLOTS);
+    count.ok_or_else(|| Fault::Slots(excerpt(text)))
+}

@@ -1,0 +1,209 @@
+//! Which rank runs on which host.
+//!
+//! [`Request::place`] is a pure function of the request and, for some jobs, of the hosts' usable
+//! cores. Its rules:
+//!
+//! - Ranks per host beat every count.
+//! - Counts and repeats fill in order, then wrap. Too many ranks are never refused.
+//! - Names that come once each, without counts, get consecutive blocks: even or, inside an
+//!   allocation, in proportion to their slots.
+//! - Without a number of ranks, every slot gets one.
+//! - The parts of a job continue one walk over the slots, except those that name their own hosts.
+
+mod resolve;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use crate::hosts::{Allocation, HostList};
+
+/// The most ranks in one job.
+pub const MAX_RANKS: u32 = 10_000_000;
+
+/// What the user asked for.
+///
+/// ```
+/// use rankrun::placement::{PartRequest, Request};
+///
+/// let request = Request {
+///     hosts: Some("a,b".parse()?),
+///     parts: vec![PartRequest { ranks: Some(5), hosts: None }],
+///     ..Request::default()
+/// };
+/// assert_eq!(request.place(&[])?.ranks_by_host(), [3, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// The job's hosts. Without them the allocation's are used, or else this host.
+    pub hosts: Option<HostList>,
+    /// The scheduler's allocation.
+    pub allocation: Option<Allocation>,
+    /// The name of the host that launches. `localhost` in a list means the same host.
+    pub this_host: String,
+    /// Consecutive ranks for each distinct host, whatever its slots.
+    pub ranks_per_host: Option<u32>,
+    /// Whether ranks are dealt to the hosts one at a time, passing over those that are full.
+    pub cyclic: bool,
+    /// Hosts to leave out.
+    pub exclude: HostList,
+    /// Whether to leave out the host that launches.
+    pub skip_this_host: bool,
+    /// The job's programs, in rank order.
+    pub parts: Vec<PartRequest>,
+}
+
+/// One program's share of a job.
+#[derive(Clone, Debug, Default)]
+pub struct PartRequest {
+    /// Its ranks. Parts without a number share the slots that the others leave, and get at least
+    /// one rank each.
+    pub ranks: Option<u32>,
+    /// Its own hosts, in place of the job's.
+    pub hosts: Option<HostList>,
+}
+
+/// A distinct host of the job. One proxy serves it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    /// Its name: the scheduler's spelling if it is in the allocation, else the first one given.
+    pub name: String,
+    /// The user to log in as.
+    pub user: Option<String>,
+    /// The position of its first entry in the allocation, which under PBS is its TM node id.
+    pub node_id: Option<u32>,
+    /// Its slots, where a count, repeats, the allocation or the ranks per host tell them.
+    pub slots: Option<u32>,
+}
+
+/// Consecutive ranks of one part on one host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// An index into [`Placement::hosts`].
+    pub host: u32,
+    /// An index into the job's parts.
+    pub part: u32,
+    /// How many ranks.
+    pub count: u32,
+}
+
+/// Where one rank runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PlacedRank {
+    /// Its number in the job.
+    pub rank: u32,
+    /// An index into [`Placement::hosts`].
+    pub host: u32,
+    /// An index into the job's parts.
+    pub part: u32,
+}
+
+/// The host of every rank.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// The distinct hosts, with or without ranks.
+    pub hosts: Vec<Host>,
+    /// The ranks, from 0 upwards.
+    pub runs: Vec<Run>,
+}
+
+/// A request that cannot be placed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request has no part.
+    #[error("the job has no program")]
+    NoParts,
+    /// A number of ranks, or of ranks per host, is zero.
+    #[error("a number of ranks must be at least 1")]
+    NoRanks,
+    /// The job has more than [`MAX_RANKS`] ranks.
+    #[error("the job has {0} ranks, and the limit is {MAX_RANKS}")]
+    TooManyRanks(u64),
+    /// A list has no host with a slot.
+    #[error("the host list has no host with a slot")]
+    NoHosts,
+    /// Every host of a list is left out. They are given as a folded range.
+    #[error("no host is left after leaving out {0}")]
+    AllExcluded(String),
+    /// One host is listed for two users.
+    #[error("{host} is listed for two users, {first} and {second}; a job has one user on a host")]
+    TwoUsers {
+        /// The host.
+        host: String,
+        /// The user listed first.
+        first: String,
+        /// The other.
+        second: String,
+    },
+    /// [`Request::needs_cores`] holds, but the cores of this host were not given.
+    #[error("the number of ranks depends on the usable cores of {0}, which are not known")]
+    UnknownCores(String),
+}
+
+impl Request {
+    /// The job's distinct hosts, in order.
+    pub fn hosts(&self) -> Result<Vec<Host>, Error> {
+        Ok(resolve::resolve(self)?.hosts)
+    }
+
+    /// Whether the number of ranks depends on the hosts' usable cores.
+    pub fn needs_cores(&self) -> bool {
+        self.parts.iter().any(|part| part.ranks.is_none())
+            && resolve::resolve(self).is_ok_and(|job| job.groups.iter().any(|g| g.needs_cores()))
+    }
+
+    /// Places every rank.
+    ///
+    /// `cores` gives the usable cores of each of [`hosts`](Self::hosts). It may be empty unless
+    /// [`needs_cores`](Self::needs_cores) holds.
+    pub fn place(&self, cores: &[u32]) -> Result<Placement, Error> {
+        let job = resolve::resolve(self)?;
+        let runs = walk::runs(self, &job, cores)?;
+        Ok(Placement {
+            hosts: job.hosts,
+            runs,
+        })
+    }
+}
+
+impl Placement {
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.runs
+            .iter()
+            .fold(0, |size, run| size.saturating_add(run.count))
+    }
+
+    /// Every rank, in order.
+    pub fn ranks(&self) -> impl Iterator<Item = PlacedRank> {
+        let runs = self
+            .runs
+            .iter()
+            .flat_map(|run| std::iter::repeat_n(run, run.count as usize));
+        runs.zip(0..).map(|(run, rank)| PlacedRank {
+            rank,
+            host: run.host,
+            part: run.part,
+        })
+    }
+
+    /// How many ranks each of [`hosts`](Self::hosts) has.
+    pub fn ranks_by_host(&self) -> Vec<u32> {
+        let mut counts = vec![0u32; self.hosts.len()];
+        for run in &self.runs {
+            if let Some(count) = counts.get_mut(run.host as usize) {
+                *count = count.saturating_add(run.count);
+            }
+        }
+        counts
+    }
+
+    /// The hosts that have ranks but are not in the allocation. Ask only if there is one.
+    pub fn outside_allocation(&self) -> impl Iterator<Item = &Host> {
+        let hosts = self.hosts.iter().zip(self.ranks_by_host());
+        hosts
+            .filter(|(host, ranks)| host.node_id.is_none() && *ranks > 0)
+            .map(|(host, _)| host)
+    }
+}

@@ -1,0 +1,277 @@
+//! From a request's lists to its distinct hosts, and to what each entry is worth in slots.
+//!
+//! Every spelling of a host becomes one [`Host`]. What a list means is decided before any host is
+//! left out, so excluding one never changes the slots of another.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+
+use super::{Error, Host, Request};
+use crate::hosts::{Entry, HostList, NameIndex, fold, key};
+
+const LOCALHOST: &str = "localhost";
+
+pub(super) struct Resolved {
+    pub(super) hosts: Vec<Host>,
+    pub(super) groups: Vec<Group>,
+}
+
+/// One list of hosts, and the parts that walk over it.
+pub(super) struct Group {
+    pub(super) parts: Vec<usize>,
+    /// Never empty. Each is an index into the hosts, with its slots.
+    pub(super) stops: Vec<(u32, Slots)>,
+    /// Whether the slots are only weights, by which the ranks are cut into one block a host.
+    pub(super) in_blocks: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Slots {
+    /// Never zero.
+    Count(u32),
+    UsableCores,
+}
+
+impl Group {
+    pub(super) fn needs_cores(&self) -> bool {
+        self.stops
+            .iter()
+            .any(|(_, slots)| *slots == Slots::UsableCores)
+    }
+}
+
+pub(super) fn resolve(request: &Request) -> Result<Resolved, Error> {
+    if request.parts.is_empty() {
+        return Err(Error::NoParts);
+    }
+    if request.ranks_per_host == Some(0) || request.parts.iter().any(|p| p.ranks == Some(0)) {
+        return Err(Error::NoRanks);
+    }
+    let here: HostList = Entry::new(LOCALHOST).into_iter().collect();
+    let here = here.bare_names_as_cores(true);
+    let allocated = request
+        .allocation
+        .as_ref()
+        .map(|allocation| &allocation.hosts);
+    let job_list = request.hosts.as_ref().or(allocated);
+
+    let mut lists: Vec<(&HostList, Vec<usize>)> = Vec::new();
+    let mut shared = None;
+    for (index, part) in request.parts.iter().enumerate() {
+        let mut add = |list| {
+            lists.push((list, Vec::new()));
+            lists.len() - 1
+        };
+        let position = match &part.hosts {
+            Some(own) => add(own),
+            None => *shared.get_or_insert_with(|| add(job_list.unwrap_or(&here))),
+        };
+        lists[position].1.push(index);
+    }
+
+    let mut table = Table::new(request);
+    let mut groups = Vec::new();
+    for (position, (list, parts)) in lists.into_iter().enumerate() {
+        let is_default = job_list.is_none() && shared == Some(position);
+        groups.push(table.group(list, parts, is_default)?);
+    }
+    Ok(Resolved {
+        hosts: table.hosts,
+        groups,
+    })
+}
+
+/// What makes two entries one host.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Identity<'a> {
+    /// The position of its first entry in the allocation.
+    Allocated(usize),
+    Named(Cow<'a, str>),
+}
+
+/// The distinct hosts met so far.
+struct Table<'a> {
+    request: &'a Request,
+    allocated: &'a [Entry],
+    allocated_names: NameIndex<'a>,
+    /// Each allocated host's slots, at the position of its first entry.
+    allocated_slots: Vec<u32>,
+    /// The full name that each short name of the allocation was taken to mean.
+    full_names: HashMap<usize, &'a str>,
+    unwanted: NameIndex<'a>,
+    hosts: Vec<Host>,
+    positions: HashMap<Identity<'a>, u32>,
+}
+
+impl<'a> Table<'a> {
+    fn new(request: &'a Request) -> Self {
+        let allocated = request
+            .allocation
+            .as_ref()
+            .map_or(&[][..], |a| a.hosts.entries());
+        let allocated_names = NameIndex::new(allocated.iter().map(Entry::name));
+        let mut allocated_slots = vec![0u32; allocated.len()];
+        for entry in allocated {
+            if let Some(first) = allocated_names.find(entry.name()) {
+                let slots = &mut allocated_slots[first];
+                *slots = slots.saturating_add(entry.slots().unwrap_or(1));
+            }
+        }
+        let this_host = [request.this_host.as_str(), LOCALHOST, "127.0.0.1", "::1"];
+        let this_host = this_host.into_iter().filter(|_| request.skip_this_host);
+        Self {
+            request,
+            allocated,
+            allocated_names,
+            allocated_slots,
+            full_names: HashMap::new(),
+            unwanted: NameIndex::new(request.exclude.names().chain(this_host)),
+            hosts: Vec::new(),
+            positions: HashMap::new(),
+        }
+    }
+
+    /// The name itself, or this host's for `localhost`.
+    fn real_name(&self, name: &'a str) -> &'a str {
+        let this_host = &self.request.this_host;
+        if name == LOCALHOST && !this_host.is_empty() {
+            this_host
+        } else {
+            name
+        }
+    }
+
+    fn identify(&mut self, name: &'a str) -> Identity<'a> {
+        let name = self.real_name(name);
+        let found = self.allocated_names.find(name).filter(|&first| {
+            // `a.one` and `a.two` cannot both be the allocation's `a`.
+            name.len() <= self.allocated[first].name().len()
+                || self
+                    .full_names
+                    .entry(first)
+                    .or_insert(name)
+                    .eq_ignore_ascii_case(name)
+        });
+        found.map_or_else(|| Identity::Named(key(name)), Identity::Allocated)
+    }
+
+    fn is_unwanted(&self, name: &'a str) -> bool {
+        self.unwanted.covers(name) || self.unwanted.covers(self.real_name(name))
+    }
+
+    /// The index of a host, which is added if it is new.
+    fn add(
+        &mut self,
+        identity: Identity<'a>,
+        name: &str,
+        user: Option<&str>,
+    ) -> Result<u32, Error> {
+        let position = *self
+            .positions
+            .entry(identity)
+            .or_insert_with_key(|identity| {
+                let (name, node_id) = match *identity {
+                    Identity::Allocated(first) => {
+                        (self.allocated[first].name(), Some(first as u32))
+                    }
+                    Identity::Named(_) => (name, None),
+                };
+                self.hosts.push(Host {
+                    name: name.to_owned(),
+                    node_id,
+                    ..Host::default()
+                });
+                self.hosts.len() as u32 - 1
+            });
+        let host = &mut self.hosts[position as usize];
+        if let Some(user) = user {
+            let first = host.user.get_or_insert_with(|| user.to_owned());
+            if first != user {
+                let (host, first) = (host.name.clone(), first.clone());
+                return Err(Error::TwoUsers {
+                    host,
+                    first,
+                    second: user.to_owned(),
+                });
+            }
+        }
+        Ok(position)
+    }
+
+    fn group(
+        &mut self,
+        list: &'a HostList,
+        parts: Vec<usize>,
+        is_default: bool,
+    ) -> Result<Group, Error> {
+        let request = self.request;
+        let identities: Vec<Identity> = list.names().map(|name| self.identify(name)).collect();
+        let mut distinct = HashSet::new();
+        let has_repeats = !identities.iter().all(|identity| distinct.insert(identity));
+        let has_counts = list.entries().iter().any(|entry| entry.slots().is_some());
+        let all_allocated = identities
+            .iter()
+            .all(|id| matches!(id, Identity::Allocated(_)));
+        let size_is_given = parts
+            .iter()
+            .all(|&part| request.parts[part].ranks.is_some());
+        let in_blocks = request.ranks_per_host.is_none() && !has_repeats && !has_counts;
+
+        let mut stops = Vec::new();
+        let mut known_slots = HashMap::new();
+        for (entry, identity) in list.entries().iter().zip(identities) {
+            if entry.slots() == Some(0) || self.is_unwanted(entry.name()) {
+                continue;
+            }
+            let allocated = match identity {
+                Identity::Allocated(first) => Some(self.allocated_slots[first].max(1)),
+                Identity::Named(_) => None,
+            };
+            let name = if is_default {
+                self.real_name(entry.name())
+            } else {
+                entry.name()
+            };
+            let host = self.add(identity, name, entry.user())?;
+            if request.ranks_per_host.is_some() && known_slots.contains_key(&host) {
+                continue;
+            }
+            // Where names repeat, as in a piece of a nodefile, each line is one slot.
+            let known = request
+                .ranks_per_host
+                .or(entry.slots())
+                .or(has_repeats.then_some(1))
+                .or(allocated);
+            if let Some(count) = known {
+                let sum: &mut u32 = known_slots.entry(host).or_default();
+                *sum = sum.saturating_add(count);
+            }
+            let slots = match known {
+                // Slots are no weights while some host has none to compare.
+                _ if in_blocks && size_is_given && !all_allocated => Slots::Count(1),
+                Some(count) => Slots::Count(count),
+                None if list.bare_names_are_cores() && !size_is_given => Slots::UsableCores,
+                None => Slots::Count(1),
+            };
+            stops.push((host, slots));
+        }
+        for (host, slots) in known_slots {
+            let host = &mut self.hosts[host as usize];
+            host.slots = host.slots.max(Some(slots));
+        }
+        if stops.is_empty() {
+            let unwanted = list.names().filter(|name| self.is_unwanted(name));
+            let unwanted = fold(unwanted.map(|name| self.real_name(name)));
+            return Err(if unwanted.is_empty() {
+                Error::NoHosts
+            } else {
+                Error::AllExcluded(unwanted)
+            });
+        }
+        Ok(Group {
+            parts,
+            stops,
+            in_blocks,
+        })
+    }
+}

@@ -1,0 +1,161 @@
+//! The walk over a list's slots that hands out ranks.
+//!
+//! A *lap* is one pass over the slots; the walk repeats it until every part has its ranks. The work
+//! grows with the entries and the runs, never with the slots, so huge counts cost nothing.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, VecDeque};
+
+use super::resolve::{Group, Resolved, Slots};
+use super::{Error, MAX_RANKS, Request, Run};
+
+/// Hosts, each with a number of consecutive slots.
+type Lap = Vec<(u32, u64)>;
+
+pub(super) fn runs(request: &Request, job: &Resolved, cores: &[u32]) -> Result<Vec<Run>, Error> {
+    let mut sizes = vec![0; request.parts.len()];
+    let mut laps = Vec::new();
+    for group in &job.groups {
+        let lap = lap(group, job, cores)?;
+        size_parts(
+            request,
+            group,
+            lap.iter().map(|(_, slots)| slots).sum(),
+            &mut sizes,
+        );
+        laps.push(lap);
+    }
+    let size = sizes.iter().sum();
+    if size > u64::from(MAX_RANKS) {
+        return Err(Error::TooManyRanks(size));
+    }
+
+    let mut runs: Vec<Run> = Vec::new();
+    for (group, mut lap) in job.groups.iter().zip(laps) {
+        if group.in_blocks {
+            lap = blocks(&lap, group.parts.iter().map(|&part| sizes[part]).sum());
+        }
+        let mut walk = Walk::new(lap, request.cyclic);
+        for &part in &group.parts {
+            let mut left = sizes[part];
+            while left > 0 {
+                let (host, count) = walk.take(left);
+                left -= count;
+                let run = Run {
+                    host,
+                    part: part as u32,
+                    count: count as u32,
+                };
+                match runs.last_mut() {
+                    Some(last) if (last.host, last.part) == (host, run.part) => {
+                        last.count += run.count
+                    }
+                    _ => runs.push(run),
+                }
+            }
+        }
+    }
+    // The sort is stable, so each part keeps its own order.
+    runs.sort_by_key(|run| run.part);
+    Ok(runs)
+}
+
+fn lap(group: &Group, job: &Resolved, cores: &[u32]) -> Result<Lap, Error> {
+    let stop = |&(host, slots): &(u32, Slots)| match (slots, cores.get(host as usize)) {
+        (Slots::Count(count), _) => Ok((host, u64::from(count))),
+        (Slots::UsableCores, Some(&cores)) => Ok((host, u64::from(cores.max(1)))),
+        (Slots::UsableCores, None) => {
+            Err(Error::UnknownCores(job.hosts[host as usize].name.clone()))
+        }
+    };
+    group.stops.iter().map(stop).collect()
+}
+
+/// Writes the size of each of the group's parts. Those without one share the spare slots.
+fn size_parts(request: &Request, group: &Group, slots: u64, sizes: &mut [u64]) {
+    let asked = |part: usize| request.parts[part].ranks.map(u64::from);
+    let mut spare = slots.saturating_sub(group.parts.iter().filter_map(|&part| asked(part)).sum());
+    let mut open = group
+        .parts
+        .iter()
+        .filter(|&&part| asked(part).is_none())
+        .count() as u64;
+    for &part in &group.parts {
+        sizes[part] = asked(part).unwrap_or_else(|| {
+            let share = spare.div_ceil(open);
+            spare -= share;
+            open -= 1;
+            share.max(1)
+        });
+    }
+}
+
+/// Cuts `size` ranks into one block a host, in proportion to the weights. The largest remainders
+/// get the odd ranks, and among equals the earlier hosts.
+fn blocks(weights: &Lap, size: u64) -> Lap {
+    let total: u64 = weights.iter().map(|(_, weight)| weight).sum();
+    let mut lap: Lap = weights
+        .iter()
+        .map(|&(host, weight)| (host, size * weight / total))
+        .collect();
+    let odd = size - lap.iter().map(|(_, count)| count).sum::<u64>();
+    let mut order: Vec<usize> = (0..lap.len()).collect();
+    order.sort_by_key(|&index| Reverse(size * weights[index].1 % total));
+    for &index in order.iter().take(odd as usize) {
+        lap[index].1 += 1;
+    }
+    lap.retain(|&(_, count)| count > 0);
+    lap
+}
+
+struct Walk {
+    /// Never empty, and no stop has zero slots.
+    lap: Lap,
+    /// What is left of the current lap.
+    ahead: VecDeque<(u32, u64)>,
+    cyclic: bool,
+}
+
+impl Walk {
+    fn new(mut lap: Lap, cyclic: bool) -> Self {
+        if cyclic {
+            lap = one_stop_a_host(lap);
+        }
+        Self {
+            lap,
+            ahead: VecDeque::new(),
+            cyclic,
+        }
+    }
+
+    /// The next host, and how many of the `wanted` ranks it takes.
+    fn take(&mut self, wanted: u64) -> (u32, u64) {
+        if let [(host, _)] = self.lap[..] {
+            return (host, wanted);
+        }
+        let (host, slots) = self.ahead.pop_front().unwrap_or_else(|| {
+            self.ahead.extend(&self.lap[1..]);
+            self.lap[0]
+        });
+        let count = if self.cyclic { 1 } else { slots.min(wanted) };
+        match slots - count {
+            0 => {}
+            left if self.cyclic => self.ahead.push_back((host, left)),
+            left => self.ahead.push_front((host, left)),
+        }
+        (host, count)
+    }
+}
+
+fn one_stop_a_host(lap: Lap) -> Lap {
+    let mut merged = Lap::new();
+    let mut positions = HashMap::new();
+    for (host, slots) in lap {
+        let position = *positions.entry(host).or_insert(merged.len());
+        match merged.get_mut(position) {
+            Some(stop) => stop.1 += slots,
+            None => merged.push((host, slots)),
+        }
+    }
+    merged
+}

@@ -1,0 +1,32 @@
+//! Links hwloc statically, so that one copied file runs on a host without it.
+//!
+//! Cargo searches its own output folders before the system's, so the `-lhwloc` that hwlocality
+//! asks for finds the archive written here. In this copy two of hwloc's imports lead to
+//! `src/host/ffi.rs`, which keeps udev and the plugins out without touching the environment.
+
+use std::{env, path::Path, process::Command};
+
+fn main() {
+    let libdir = pkg_config::get_variable("hwloc", "libdir").expect("hwloc's development files");
+    let archive = Path::new(&libdir).join("libhwloc.a");
+    println!("cargo::rerun-if-changed=build.rs");
+    if !archive.exists() {
+        println!("cargo::warning={libdir} has no libhwloc.a, so every host will need libhwloc.so");
+        return;
+    }
+    println!("cargo::rerun-if-changed={}", archive.display());
+
+    let out = env::var("OUT_DIR").expect("cargo sets OUT_DIR");
+    let status = Command::new(env::var_os("OBJCOPY").unwrap_or("objcopy".into()))
+        .arg("--redefine-sym=getenv=rankrun_hwloc_getenv")
+        .arg("--redefine-sym=udev_new=rankrun_hwloc_udev_new")
+        // Without a udev context hwloc calls no other udev function.
+        .args(["--wildcard", "--weaken-symbol=udev_device_*"])
+        .arg("--weaken-symbol=udev_unref")
+        .arg(&archive)
+        .arg(Path::new(&out).join("libhwloc.a"))
+        .status()
+        .expect("objcopy, from binutils");
+    assert!(status.success(), "objcopy failed on {}", archive.display());
+    println!("cargo::rustc-link-search=native={out}");
+}

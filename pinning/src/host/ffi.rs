@@ -1,0 +1,42 @@
+//! This crate's only `unsafe`: the affinity mask, and the two functions that `build.rs` points
+//! the static hwloc at.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_char, c_void},
+    io, ptr,
+};
+
+use crate::{CpuSet, cpuset::MAX_CPUS};
+
+/// The calling thread's affinity. The kernel keeps it inside the cpuset and the online CPUs.
+pub(super) fn affinity() -> io::Result<CpuSet> {
+    let mut words = vec![0u64; MAX_CPUS as usize / 64];
+    let bytes = size_of_val(words.as_slice());
+    // SAFETY: the kernel writes at most `bytes` bytes, which is the length of `words`.
+    if unsafe { libc::sched_getaffinity(0, bytes, words.as_mut_ptr().cast()) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(words.into())
+}
+
+/// hwloc's view of the environment. Its plugins take longer to load than a whole launch, and they
+/// would bring a second, shared hwloc into the process, so their search path is empty.
+///
+/// # Safety
+/// `name` is a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rankrun_hwloc_getenv(name: *const c_char) -> *const c_char {
+    // SAFETY: the caller passes a C string.
+    if unsafe { CStr::from_ptr(name) } == c"HWLOC_PLUGINS_PATH" {
+        return c"".as_ptr();
+    }
+    // SAFETY: this is the call that hwloc itself would have made.
+    unsafe { libc::getenv(name) }
+}
+
+/// hwloc asks udev only for the names of disks, and does without when it gets no context.
+#[unsafe(no_mangle)]
+extern "C" fn rankrun_hwloc_udev_new() -> *mut c_void {
+    ptr::null_mut()
+}

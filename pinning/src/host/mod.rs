@@ -1,0 +1,139 @@
+//! A host as the planner's input, and the entry points that read the one we are on.
+//!
+//! A job that binds nothing loads no topology: it gets an outline, which knows at most which
+//! CPUs share a core.
+
+mod ffi;
+mod hwloc;
+mod limits;
+mod machine;
+
+use std::{env, path::Path};
+
+pub use self::{
+    hwloc::topology_xml,
+    limits::{Limiter, Limits, Quota},
+    machine::{Machine, Thread},
+};
+use crate::{
+    CpuSet, Env, Error, Gpu, HostPlan, Level, Policy, RankPlan, Request, Unbound, gpu, plan, slots,
+};
+
+/// The most hardware threads that any processor has in a core.
+const MOST_SIBLINGS: usize = 8;
+
+/// All that the planner knows of a host.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Host {
+    /// The hardware.
+    pub machine: Machine,
+    /// What the job may use of it.
+    pub limits: Limits,
+    /// The GPUs that the job can reach, in the order in which their runtime numbers them.
+    pub gpus: Vec<Gpu>,
+}
+
+impl Host {
+    /// The machine in an hwloc XML file or a synthetic description, such as `package:2 core:4 pu:2`.
+    pub fn described(source: &str, request: &Request) -> Result<Self, Error> {
+        let (machine, gpus) = hwloc::load(Some(source), request)?;
+        let narrowed = machine.allowed.len() < machine.threads.len();
+        let limits = Limits {
+            cpus: machine.allowed.clone(),
+            limiter: narrowed.then(|| Limiter::Setting(format!("the cpuset in {source}"))),
+            quota: None,
+        };
+        Ok(Self { machine, limits, gpus })
+    }
+
+    fn here(request: &Request, limits: Limits, env: Env) -> Result<Self, Error> {
+        let (machine, mut gpus) = hwloc::load(None, request)?;
+        if request.gpus.is_some() {
+            gpus = gpu::reachable(gpus, env)?;
+        }
+        Ok(Self { machine, limits, gpus })
+    }
+
+    fn outline(limits: Limits, with_cores: bool) -> Self {
+        let folder = Path::new("/sys/devices/system/cpu");
+        let with_cores = with_cores
+            && limits::read(&folder.join("smt/active")).is_none_or(|active| active.trim() != "0");
+        let mut threads = Vec::new();
+        let mut left = limits.cpus.clone();
+        for core in limits.cpus.iter() {
+            if !left.contains(core) {
+                continue;
+            }
+            let file = || folder.join(format!("cpu{core}/topology/thread_siblings_list"));
+            let siblings = with_cores.then(|| limits::read_set(&file())).flatten();
+            let siblings = siblings.unwrap_or_else(|| CpuSet::from_iter([core])).and(&left);
+            threads.extend(siblings.iter().map(|cpu| {
+                let mut thread = Thread::new(cpu);
+                thread.ids[Level::Core as usize] = Some(core);
+                thread
+            }));
+            left = left.without(&siblings);
+        }
+        let machine = Machine { threads, allowed: limits.cpus.clone(), nodes: CpuSet::default() };
+        Self { machine, limits, gpus: Vec::new() }
+    }
+}
+
+/// Plans for this host. `ranks` are its global ranks, in local order, and they will have this
+/// process's environment.
+pub fn plan_here(request: &Request, ranks: &[u32]) -> Result<HostPlan, Error> {
+    plan_here_in(request, ranks, &|name| env::var(name).ok())
+}
+
+/// As [`plan_here`], for ranks that will have the environment `env`.
+pub fn plan_here_in(request: &Request, ranks: &[u32], env: Env) -> Result<HostPlan, Error> {
+    let simple = matches!(request.policy, Policy::Auto | Policy::Unbound)
+        && request.memory.is_none()
+        && request.gpus.is_none()
+        && !request.describe
+        && !names_objects(request);
+    let narrows = request.allow_cpus.is_some() || request.exclude_cpus.is_some();
+    if simple && !narrows && ranks.len() <= 1 {
+        let ranks = vec![RankPlan::default(); ranks.len()];
+        let unbound = Unbound::decide(request, 1, 1, || 1);
+        return Ok(HostPlan { ranks, unbound, ..HostPlan::default() });
+    }
+
+    let limits = limits_here()?;
+    let nodes = || {
+        let nodes = limits::read_set(Path::new("/sys/devices/system/node/has_cpu"));
+        nodes.map_or(1, |nodes| nodes.len())
+    };
+    let cpus = limits.cpus.len();
+    let host = if simple && Unbound::decide(request, ranks.len(), cpus, nodes).is_some() {
+        // Cores are counted only for the crowding line, so only where there could be one.
+        let limited = limits.limiter.is_some() || limits.quota.is_some() || request.scheduled;
+        Host::outline(limits, narrows || limited && ranks.len() * MOST_SIBLINGS > cpus)
+    } else {
+        Host::here(request, limits, env)?
+    };
+    plan(request, &host, ranks, env)
+}
+
+/// The ranks that this host takes when the user gave no count: its usable cores under the quota,
+/// or what the request makes of them. See [`slots`].
+pub fn usable_cores(request: &Request) -> Result<u32, Error> {
+    let limits = limits_here()?;
+    let per_object = matches!(&request.policy, Policy::Layout(l) if l.ranks_per_object.is_some());
+    let host = if per_object || names_objects(request) {
+        Host::here(&Request { gpus: None, ..request.clone() }, limits, &|_| None)?
+    } else {
+        Host::outline(limits, true)
+    };
+    slots(request, &host)
+}
+
+/// Whether the usable CPUs themselves depend on the topology.
+fn names_objects(request: &Request) -> bool {
+    request.cpu_set.is_some() || request.share.is_some()
+}
+
+fn limits_here() -> Result<Limits, Error> {
+    let affinity = ffi::affinity().map_err(|error| Error::Affinity(error.to_string()))?;
+    Ok(Limits::read(Path::new("/"), affinity))
+}

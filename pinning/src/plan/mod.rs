@@ -1,0 +1,214 @@
+//! The planner: a pure function from a request and a host to each rank's CPUs, memory and GPUs.
+//!
+//! Every mask is made of usable threads, and none is empty.
+
+mod crowding;
+mod layout;
+mod memory;
+mod split;
+mod usable;
+
+use serde::{Deserialize, Serialize};
+
+use self::usable::Usable;
+pub use self::{
+    crowding::Crowding,
+    memory::{MemoryMode, MemoryPolicy},
+};
+use crate::{CpuSet, Env, Error, Host, Level, Machine, Place, Policy, Request, gpu::Grant};
+
+/// What makes each MPI library give up the CPU while it waits.
+const YIELD_SETTINGS: [(&str, &str); 4] = [
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    ("I_MPI_THREAD_YIELD", "2"),
+    ("MPIR_CVAR_POLLS_BEFORE_YIELD", "1"),
+    ("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"),
+];
+
+/// What a host does for a job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostPlan {
+    /// By local rank.
+    pub ranks: Vec<RankPlan>,
+    /// Why no rank is pinned, if none is.
+    pub unbound: Option<Unbound>,
+    /// Set when ranks share cores and the user should hear of it.
+    pub crowding: Option<Crowding>,
+    /// The machine and its usable CPUs, if the request asked for a description.
+    pub machine: Option<(Machine, CpuSet)>,
+}
+
+/// What one rank gets.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RankPlan {
+    /// The affinity mask to set. `None` leaves the inherited one.
+    pub cpus: Option<CpuSet>,
+    /// Whether the rank counts as bound. One that is only kept inside `allow_cpus` does not.
+    pub pinned: bool,
+    /// The memory policy to set.
+    pub memory: Option<MemoryPolicy>,
+    /// Variables to set, over those that the rank would have had.
+    pub env: Vec<(String, String)>,
+    /// The rank's GPUs, as their runtime's variable names them.
+    pub gpus: Vec<String>,
+}
+
+/// Why a host's ranks are not pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unbound {
+    /// The user said so.
+    Asked,
+    /// The host has one rank, which may use all of it.
+    OnlyRank,
+    /// Ranks outnumber CPUs, so the kernel must move them about.
+    TooManyRanks,
+    /// One NUMA node, no scheduler and no host list: other jobs may be running here.
+    Workstation,
+}
+
+impl Unbound {
+    pub(crate) fn decide(
+        request: &Request,
+        ranks: usize,
+        cpus: usize,
+        nodes: impl FnOnce() -> usize,
+    ) -> Option<Self> {
+        let given = request.scheduled
+            || request.host_list
+            || request.share.is_some()
+            || request.cpu_set.is_some();
+        match request.policy {
+            Policy::Unbound => Some(Self::Asked),
+            Policy::Auto if ranks <= 1 => Some(Self::OnlyRank),
+            Policy::Auto | Policy::Split { .. } if ranks > cpus => Some(Self::TooManyRanks),
+            Policy::Auto if !given && nodes() <= 1 => Some(Self::Workstation),
+            _ => None,
+        }
+    }
+}
+
+/// Plans for `host`. `ranks` are its global ranks, in local order.
+pub fn plan(request: &Request, host: &Host, ranks: &[u32], env: Env) -> Result<HostPlan, Error> {
+    let usable = Usable::new(request, host)?;
+    let count = ranks.len();
+    let nodes = || Level::Numa.objects(&host.machine.threads).count();
+    let unbound = Unbound::decide(request, count, usable.threads.len(), nodes);
+    let mut masks = match unbound {
+        Some(_) => vec![None; count],
+        None => masks(request, &usable, ranks)?,
+    };
+
+    let mut plans = vec![RankPlan::default(); count];
+    if let Some(wanted) = request.gpus.as_ref().filter(|_| count > 0) {
+        let grant = Grant::new(wanted, request.share.as_ref(), host, count, env)?;
+        let mut picks = grant.nearest(&masks);
+        if request.policy == Policy::Auto && grant.any_on_other_socket(&masks, &picks) {
+            // The default may move the ranks to where the GPUs are.
+            let in_order = grant.nearest(&vec![None; count]);
+            let homes: Vec<_> = in_order.iter().map(|gpus| grant.sockets(gpus[0])).collect();
+            if let Some(moved) = split::at_homes(&usable.threads, &homes) {
+                masks = moved.into_iter().map(Some).collect();
+                picks = grant.nearest(&masks);
+            }
+        }
+        for (plan, picks) in plans.iter_mut().zip(picks) {
+            (plan.gpus, plan.env) = grant.settings(&picks);
+        }
+    }
+
+    let load = crowding::measure(request, host, &usable, &masks);
+    let yields = YIELD_SETTINGS.iter().filter(|(name, _)| load.outnumbered && env(name).is_none());
+    let yields: Vec<_> = yields.map(|&(name, value)| (name.into(), value.into())).collect();
+    let narrowed = (usable.cpus != host.limits.cpus && usable.narrowed).then_some(&usable.cpus);
+    for (local, (plan, mask)) in plans.iter_mut().zip(masks).enumerate() {
+        plan.pinned = mask.is_some() || usable.confined;
+        plan.cpus = mask.or_else(|| narrowed.cloned());
+        plan.env.extend_from_slice(&yields);
+        if let Some(memory) = &request.memory {
+            let cpus = plan.cpus.as_ref().unwrap_or(&usable.cpus);
+            plan.memory = memory::policy(memory, &host.machine, local, cpus)?;
+        }
+    }
+    Ok(HostPlan {
+        ranks: plans,
+        unbound,
+        crowding: load.crowding,
+        machine: request.describe.then(|| (host.machine.clone(), usable.cpus)),
+    })
+}
+
+/// The ranks that fill `host`: one a usable core, and no more than the quota. A request may count
+/// hardware threads instead, give each rank several, or ask for so many ranks in each object.
+pub fn slots(request: &Request, host: &Host) -> Result<u32, Error> {
+    let usable = Usable::new(request, host)?;
+    let count = |level: Level| level.objects(&usable.threads).count() as u32;
+    if let Policy::Layout(layout) = &request.policy
+        && let Some(each) = layout.ranks_per_object
+    {
+        layout::check_levels(request, layout, &usable.threads)?;
+        return Ok(each.saturating_mul(count(layout.map.level)));
+    }
+    let (level, width) = crowding::need(request);
+    // Binding to single threads does not by itself ask for more ranks than cores.
+    let level = if width > 1 || request.count_threads { level } else { Level::Core };
+    let quota = host.limits.quota.as_ref().map_or(u32::MAX, |quota| quota.cpus as u32);
+    Ok((count(level).min(quota) / width).max(1))
+}
+
+fn masks(request: &Request, usable: &Usable, ranks: &[u32]) -> Result<Vec<Option<CpuSet>>, Error> {
+    let (threads, count) = (&usable.threads, ranks.len());
+    let resolve = |place: Option<&Place>| {
+        place.map(|place| usable.resolve(place, &|| request.origin())).transpose()
+    };
+    let masks = match &request.policy {
+        Policy::Unbound => return Ok(vec![None; count]),
+        Policy::Auto => split::split(threads, count),
+        &Policy::Split { cyclic, first_threads } => {
+            split::varied(threads, count, cyclic, first_threads)
+        }
+        Policy::Layout(layout) => {
+            layout::check_levels(request, layout, threads)?;
+            layout::lay_out(layout, threads, count)
+        }
+        Policy::Listed { places, wrap } => {
+            let period = if *wrap { places.len().max(1) } else { usize::MAX };
+            return (0..count).map(|local| resolve(places.get(local % period))).collect();
+        }
+        Policy::ByRank(places) => {
+            return ranks.iter().map(|rank| resolve(places.get(rank))).collect();
+        }
+    };
+    Ok(masks.into_iter().map(Some).collect())
+}
+
+/// Deals `count` ranks round some objects like cards, and returns each rank's object. An object is
+/// passed over once it is full by the first measure; when all are, by the second; and then the
+/// deal starts again. Some object has room.
+fn deal(count: usize, room: &[[usize; 2]]) -> Vec<usize> {
+    let mut picks = Vec::with_capacity(count);
+    let mut held = vec![0; room.len()];
+    for measure in 0..2 {
+        let mut open: Vec<usize> = (0..room.len()).collect();
+        while picks.len() < count && !open.is_empty() {
+            open.retain(|&object| held[object] < room[object][measure]);
+            open.iter().for_each(|&object| held[object] += 1);
+            picks.extend(&open);
+        }
+    }
+    picks.into_iter().cycle().take(count).collect()
+}
+
+/// How often each of `objects` objects was picked.
+fn tally(picks: impl IntoIterator<Item = usize>, objects: usize) -> Vec<usize> {
+    let mut counts = vec![0; objects];
+    picks.into_iter().for_each(|object| counts[object] += 1);
+    counts
+}
+
+/// Takes one item from each list in turn, until all are empty.
+fn interleave<T>(lists: impl IntoIterator<Item = Vec<T>>) -> Vec<T> {
+    let numbered = lists.into_iter().flat_map(|list| list.into_iter().enumerate());
+    let mut items: Vec<_> = numbered.collect();
+    items.sort_by_key(|&(round, _)| round);
+    items.into_iter().map(|(_, item)| item).collect()
+}

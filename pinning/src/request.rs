@@ -1,0 +1,80 @@
+//! Everything that a job asks of one host.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CpuSet, Level, Place, Policy};
+
+/// What a job asks of one host. The default asks for the default binding and nothing else.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// Which CPUs each rank gets.
+    pub policy: Policy,
+    /// The flags or variables that chose the policy, as written. `None` for the default.
+    pub origin: Option<String>,
+    /// Where the ranks' memory comes from. `None` leaves the inherited policy.
+    pub memory: Option<Memory>,
+    /// GPUs for each rank. With `None`, no device is touched.
+    pub gpus: Option<GpuRequest>,
+    /// Narrows the usable CPUs as a cpuset would.
+    pub allow_cpus: Option<CpuSet>,
+    /// Confines the job to these CPUs, which must all be usable.
+    pub cpu_set: Option<Place>,
+    /// CPUs to leave out.
+    pub exclude_cpus: Option<CpuSet>,
+    /// A hardware thread counts as a slot, where otherwise a core does.
+    pub count_threads: bool,
+    /// The job runs in a scheduler's allocation.
+    pub scheduled: bool,
+    /// The job's hosts come from a list.
+    pub host_list: bool,
+    /// The part of this host that the job holds, when other jobs hold the rest.
+    pub share: Option<Share>,
+    /// Put the machine into the plan, so that it can be drawn.
+    pub describe: bool,
+}
+
+/// Some of a host's slots. Each slot stands for an equal part of its cores and GPUs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// The slots that the job holds, counted from 0.
+    pub slots: Vec<u32>,
+    /// All slots of the host.
+    pub of: u32,
+}
+
+/// Where the ranks' memory comes from. NUMA nodes go by the kernel's numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Memory {
+    /// The node of the CPU that first touches a page, and others when that is full.
+    FirstTouch,
+    /// Only the nodes of the rank's CPUs.
+    Local,
+    /// Only these nodes, a set for each local rank. The list wraps.
+    Bind(Vec<CpuSet>),
+    /// These nodes in turn, or all usable ones.
+    Interleave(Option<CpuSet>),
+}
+
+/// GPUs for each rank.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuRequest {
+    /// How many a rank gets.
+    pub per_rank: u32,
+    /// Several ranks may get the same GPU when there are too few.
+    pub shared: bool,
+    /// What `PBS_GPUFILE` grants on this host. A list in the host's environment beats it.
+    pub granted: Option<Vec<u32>>,
+}
+
+impl Request {
+    /// Whether the plan depends on where the caches are. They are most of a topology's load time.
+    pub(crate) fn needs_caches(&self) -> bool {
+        let Policy::Layout(layout) = &self.policy else { return false };
+        let is_cache = |level| (Level::L1..=Level::L3).contains(&level);
+        is_cache(layout.bind.level) || is_cache(layout.map.level) || layout.rotation.is_some()
+    }
+
+    pub(crate) fn origin(&self) -> String {
+        self.origin.clone().unwrap_or("the binding".into())
+    }
+}

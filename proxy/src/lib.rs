@@ -1,1 +1,26 @@
 //! The tree of per-host proxies that starts and serves the ranks of rankrun jobs.
+//!
+//! This crate is the inside of the `rankrun` crate, which is the one to depend on: what is public
+//! here changes with every version.
+//!
+//! - [`wire`] is what nodes say to each other, and [`link`] carries it.
+//! - [`tree`] routes it, and [`bootstrap`] starts each node's children.
+//! - `ranks` runs a job's ranks on one host, with the help of [`process`].
+
+pub mod bootstrap;
+pub mod clock;
+pub mod link;
+mod loopback;
+pub mod mailbox;
+pub mod process;
+mod ranks;
+pub mod readable;
+mod serve;
+pub mod tree;
+pub mod wire;
+
+pub use ranks::JOB_VARIABLE;
+pub use ranks::output::pattern::single_file;
+#[cfg(feature = "log")]
+pub use serve::log_to_stderr;
+pub use serve::{can_serve, make_room_for_descriptors, serve_if_proxy};

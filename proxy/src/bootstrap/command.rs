@@ -1,0 +1,208 @@
+//! A proxy behind a command, with the link on that command's standard input and output.
+//!
+//! The command's standard error is kept, to quote if it fails. It runs in a process group of its
+//! own and ignores the signals that end a job: a scheduler sends those to every process, and the
+//! link must outlive them for the ranks to get their grace period.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use super::Connection;
+use crate::link::Link;
+use crate::process::children::Child;
+use crate::process::spawn::{Command, c_string, env_entry};
+use crate::process::{lookup, spawners};
+use crate::wire::{LinkFailure, Status, describe};
+
+const IGNORED: [i32; 5] = [
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGTERM,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+];
+/// How long a command gets to end once its link has closed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How much of its standard error is kept, and how many lines of that are quoted.
+const KEPT_BYTES: usize = 4096;
+const QUOTED_LINES: usize = 3;
+/// What the process is called in messages when it is the proxy itself.
+pub(super) const THE_PROXY: &str = "the proxy";
+
+/// The process that carries a link. Dropping it kills the process.
+#[derive(Debug)]
+pub(crate) struct Carrier {
+    name: String,
+    child: Child,
+    stderr: Option<Stderr>,
+}
+
+#[derive(Debug)]
+struct Stderr {
+    tail: Arc<Mutex<Vec<u8>>>,
+    reader: JoinHandle<()>,
+}
+
+/// Runs `argv`, with `extra` as one more open descriptor.
+pub(super) async fn start(
+    argv: Vec<OsString>,
+    extra: Option<(OwnedFd, RawFd)>,
+) -> Result<Connection, LinkFailure> {
+    tracing::debug!(?argv, "starting a proxy");
+    let program = Path::new(argv.first().map_or("".as_ref(), OsString::as_os_str)).to_owned();
+    spawn(&program, argv, extra)
+        .await
+        .map_err(|error| LinkFailure::CannotRun {
+            starter: program.display().to_string(),
+            error: describe(&error),
+        })
+}
+
+async fn spawn(
+    program: &Path,
+    argv: Vec<OsString>,
+    extra: Option<(OwnedFd, RawFd)>,
+) -> io::Result<Connection> {
+    let path = lookup::find_on_path(program).ok_or(nix::Error::ENOENT)?;
+    let name = match argv
+        .get(1)
+        .is_some_and(|arg| arg == crate::serve::PROXY_FLAG)
+    {
+        true => THE_PROXY.into(),
+        false => program
+            .file_name()
+            .unwrap_or_default()
+            .display()
+            .to_string(),
+    };
+    let (ours, theirs) = UnixStream::pair()?;
+    let (stderr, their_stderr) = io::pipe()?;
+    let (started, child) = oneshot::channel();
+    spawners::run(move || {
+        let env: Vec<_> = std::env::vars_os().map(|(n, v)| env_entry(n, v)).collect();
+        let command = Command {
+            path: &c_string(path),
+            args: &argv.iter().map(c_string).collect::<Vec<_>>(),
+            env: [&env, &[]],
+            stdio: [theirs.as_fd(), theirs.as_fd(), their_stderr.as_fd()],
+            extra: extra.as_ref().map(|(fd, number)| (fd.as_fd(), *number)),
+            directory: None,
+            umask: None,
+            limits: &[],
+            ignored_signals: &IGNORED,
+            cpus: None,
+            memory: None,
+        };
+        let _ = started.send(Child::new(|| command.spawn().map_err(|(_, errno)| errno)));
+    })?;
+    let child = child.await.map_err(io::Error::other)??;
+    let stderr = Some(Stderr::keep(pipe::Receiver::from_owned_fd(stderr.into())?));
+    Ok(Connection {
+        link: Link::over(ours)?,
+        carrier: Carrier {
+            name,
+            child,
+            stderr,
+        },
+    })
+}
+
+impl Carrier {
+    /// A proxy that shares this process's standard error.
+    pub(super) fn forked(child: Child) -> Self {
+        Self {
+            name: THE_PROXY.into(),
+            child,
+            stderr: None,
+        }
+    }
+
+    /// Ends the process, and adds to `failure` what its status and its last words tell.
+    pub(crate) async fn explain(mut self, failure: LinkFailure) -> LinkFailure {
+        let status = match failure {
+            LinkFailure::Closed => tokio::time::timeout(EXIT_TIMEOUT, self.child.wait())
+                .await
+                .ok(),
+            _ => None,
+        };
+        let said = match &mut self.stderr {
+            Some(stderr) => {
+                stderr
+                    .last_words(status.is_some_and(|s| s.code() != 0))
+                    .await
+            }
+            None => String::new(),
+        };
+        match (failure, status) {
+            (LinkFailure::Silent { after, .. }, _) => LinkFailure::Silent { after, said },
+            // A keeper passes on the death of its worker as a shell would.
+            (_, Some(Status::Exited(code @ 129..=192))) => LinkFailure::Ended {
+                starter: THE_PROXY.into(),
+                status: Status::Killed {
+                    signal: i32::from(code) - 128,
+                    core_dumped: false,
+                },
+                said,
+            },
+            (_, Some(status)) => {
+                let starter = std::mem::take(&mut self.name);
+                LinkFailure::Ended {
+                    starter,
+                    status,
+                    said,
+                }
+            }
+            (failure, None) => failure,
+        }
+    }
+}
+
+impl Stderr {
+    fn keep(mut pipe: pipe::Receiver) -> Self {
+        let tail = Arc::new(Mutex::new(Vec::new()));
+        let kept = tail.clone();
+        let reader = tokio::spawn(async move {
+            let mut buffer = vec![0; KEPT_BYTES];
+            while let Ok(read @ 1..) = pipe.read(&mut buffer).await {
+                for line in String::from_utf8_lossy(&buffer[..read]).lines() {
+                    tracing::info!("{line}");
+                }
+                let mut tail = kept.lock().unwrap_or_else(PoisonError::into_inner);
+                tail.extend_from_slice(&buffer[..read]);
+                let excess = tail.len().saturating_sub(KEPT_BYTES);
+                tail.drain(..excess);
+            }
+        });
+        Self { tail, reader }
+    }
+
+    /// The last lines, as one. A command that `failed` is waited for to finish saying why.
+    async fn last_words(&mut self, failed: bool) -> String {
+        if failed {
+            // Something that it started may hold the pipe open for ever.
+            let _ = tokio::time::timeout(Duration::from_millis(100), &mut self.reader).await;
+        }
+        let tail = self.tail.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = String::from_utf8_lossy(&tail);
+        let telling = |line: &&str| !line.is_empty() && !line.starts_with("Warning: Permanently");
+        let lines: Vec<_> = text.lines().map(str::trim).filter(telling).collect();
+        let quoted = lines[lines.len().saturating_sub(QUOTED_LINES)..].join(" ");
+        quoted.replace(char::is_control, " ")
+    }
+}
+
+impl Drop for Stderr {
+    fn drop(&mut self) {
+        self.reader.abort();
+    }
+}

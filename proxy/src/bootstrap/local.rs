@@ -1,0 +1,77 @@
+//! The proxy of the launcher's own host, which needs no network and no name look-up.
+//!
+//! It is a separate process even so: it must outlive a killed launcher to clean up, and it reaps
+//! and adopts processes in ways that a program which embeds the launcher would not allow.
+#![allow(unsafe_code)]
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+use nix::unistd::{ForkResult, fork};
+
+use super::command::{self, Carrier, THE_PROXY};
+use super::{Connection, Handoff};
+use crate::link::Link;
+use crate::process::children::Child;
+use crate::serve::{self, HANDOFF_ARG, HANDOFF_FD};
+use crate::wire::{LinkFailure, describe};
+
+/// A proxy for this host that was forked from this process, which saves loading a program.
+#[derive(Debug)]
+pub struct LocalProxy {
+    pub(super) forked: Forked,
+    pub(super) handoff: Handoff,
+}
+
+#[derive(Debug)]
+pub(super) struct Forked {
+    socket: UnixStream,
+    child: Child,
+}
+
+impl LocalProxy {
+    /// Forks a proxy. It gets ready while the caller goes on, and ends if it is dropped.
+    ///
+    /// # Safety
+    ///
+    /// The process must have only one thread, as it has at the top of `main`.
+    pub unsafe fn fork() -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (handoff, pickup) = Handoff::pair()?;
+        // SAFETY: with one thread, the child can do all that the parent could.
+        match unsafe { fork() }? {
+            ForkResult::Child => {
+                drop((ours, handoff));
+                // SAFETY: a forked child has one thread.
+                unsafe { serve::serve(|| Link::over(theirs), Some(pickup)) }
+            }
+            ForkResult::Parent { child } => {
+                let child = Child::new(|| Ok(child))?;
+                let forked = Forked {
+                    socket: ours,
+                    child,
+                };
+                Ok(Self { forked, handoff })
+            }
+        }
+    }
+}
+
+impl Forked {
+    pub(super) fn connect(self) -> Result<Connection, LinkFailure> {
+        let link = Link::over(self.socket).map_err(|error| LinkFailure::CannotRun {
+            starter: THE_PROXY.into(),
+            error: describe(&error),
+        })?;
+        let carrier = Carrier::forked(self.child);
+        Ok(Connection { link, carrier })
+    }
+}
+
+/// Starts the proxy from its executable.
+pub(super) async fn start(proxy: &[OsString], pickup: OwnedFd) -> Result<Connection, LinkFailure> {
+    let argv = [proxy, &[HANDOFF_ARG.into()]].concat();
+    command::start(argv, Some((pickup, HANDOFF_FD))).await
+}

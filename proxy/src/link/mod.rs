@@ -1,0 +1,115 @@
+//! A link: frames in both directions over any pair of byte streams.
+//!
+//! This code only moves bytes. Reading and writing go on side by side, so that two ends that both
+//! have much to say cannot block each other.
+
+pub mod greeting;
+
+use std::io::{self, IoSlice};
+
+use bytes::BytesMut;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::mailbox::Inbox;
+use crate::wire::LinkFailure;
+use crate::wire::codec::{self, Frame, Message};
+
+/// The least and the most that is asked of one read. A busy link earns the larger size.
+const READ_SIZES: (usize, usize) = (4 << 10, 256 << 10);
+/// How many frames go into one write.
+const WRITE_BATCH: usize = 256;
+
+/// The two directions of a link.
+pub struct Link {
+    reader: Box<dyn AsyncRead + Send + Unpin>,
+    writer: Box<dyn AsyncWrite + Send + Unpin>,
+    /// Read, but not yet decoded.
+    unread: BytesMut,
+}
+
+impl Link {
+    /// A link over these streams.
+    pub fn new(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Self {
+        Self {
+            reader: Box::new(reader),
+            writer: Box::new(writer),
+            unread: BytesMut::new(),
+        }
+    }
+
+    /// A link over a Unix socket.
+    pub fn over(socket: std::os::unix::net::UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        let (reader, writer) = tokio::net::UnixStream::from_std(socket)?.into_split();
+        Ok(Self::new(reader, writer))
+    }
+
+    /// Writes what arrives in `outbox` and hands what it reads to `deliver`, until the other end
+    /// closes. Once `outbox` is closed and empty, this end's writing half is shut.
+    pub async fn run<M: Message>(
+        self,
+        outbox: Inbox<Frame>,
+        deliver: impl FnMut(M) + Send,
+    ) -> LinkFailure {
+        let writing = async {
+            // A failed write means that the other end is gone; what it said last is still to read.
+            let _ = write_frames(self.writer, outbox).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            never = writing => never,
+            failure = read_frames(self.reader, self.unread, deliver) => failure,
+        }
+    }
+}
+
+async fn read_frames<M: Message>(
+    mut reader: impl AsyncRead + Unpin,
+    mut buffer: BytesMut,
+    mut deliver: impl FnMut(M),
+) -> LinkFailure {
+    let mut size = READ_SIZES.0;
+    loop {
+        match codec::decode(&mut buffer) {
+            Ok(Some(message)) => deliver(message),
+            Err(error) => return LinkFailure::Junk(error.to_string()),
+            Ok(None) => {
+                if buffer.capacity() - buffer.len() < READ_SIZES.0 / 4 {
+                    buffer.reserve(size);
+                }
+                match reader.read_buf(&mut buffer).await {
+                    Ok(0) | Err(_) => return LinkFailure::Closed,
+                    Ok(read) => size = (read * 2).clamp(READ_SIZES.0, READ_SIZES.1),
+                }
+            }
+        }
+    }
+}
+
+async fn write_frames(
+    mut writer: impl AsyncWrite + Unpin,
+    mut outbox: Inbox<Frame>,
+) -> io::Result<()> {
+    let mut frames = Vec::new();
+    while outbox.recv_many(&mut frames, WRITE_BATCH).await > 0 {
+        let parts = frames
+            .iter()
+            .flat_map(|frame| [&frame.head, &frame.payload]);
+        let parts = parts.filter(|part| !part.is_empty());
+        let mut slices: Vec<_> = parts.map(|part| IoSlice::new(part)).collect();
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            match writer.write_vectored(rest).await? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => IoSlice::advance_slices(&mut rest, written),
+            }
+        }
+        writer.flush().await?;
+        frames.clear();
+    }
+    writer.shutdown().await
+}

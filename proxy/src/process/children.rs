@@ -1,0 +1,183 @@
+//! Who is waiting for which child process.
+//!
+//! A proxy is a subreaper and reaps whatever ends, with [`reap_all`]. A launcher may be part of
+//! someone else's program, and reaps only its own children, with [`reap`]. Either way the status
+//! goes to whoever registered the child, even if it ended before that.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+use tokio::sync::watch;
+
+use crate::readable::Readable;
+use crate::wire::{Status, Usage};
+
+type OnExit = Box<dyn FnOnce(Status, Usage) + Send>;
+
+struct Registry {
+    waiting: BTreeMap<Pid, OnExit>,
+    /// How many children are being started, and so are not registered yet.
+    starting: usize,
+    /// Unknown processes that ended meanwhile.
+    unclaimed: BTreeMap<Pid, (Status, Usage)>,
+}
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    waiting: BTreeMap::new(),
+    starting: 0,
+    unclaimed: BTreeMap::new(),
+});
+
+fn registry() -> MutexGuard<'static, Registry> {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `start`, and later `on_exit` when the child that it started has ended.
+pub(crate) fn register<E>(
+    start: impl FnOnce() -> Result<Pid, E>,
+    on_exit: impl FnOnce(Status, Usage) + Send + 'static,
+) -> Result<Pid, E> {
+    registry().starting += 1;
+    let started = start();
+    let mut registry = registry();
+    if let Ok(pid) = started {
+        match registry.unclaimed.remove(&pid) {
+            Some((status, usage)) => on_exit(status, usage),
+            None => drop(registry.waiting.insert(pid, Box::new(on_exit))),
+        }
+    }
+    registry.starting -= 1;
+    if registry.starting == 0 {
+        registry.unclaimed.clear();
+    }
+    started
+}
+
+/// Whether someone waits for this process.
+pub(crate) fn is_registered(pid: Pid) -> bool {
+    registry().waiting.contains_key(&pid)
+}
+
+/// Reaps every child that has ended. Returns whether any is left.
+pub(crate) fn reap_all() -> bool {
+    loop {
+        match wait(Pid::from_raw(-1)) {
+            Ok(Some((pid, status, usage))) => deliver(pid, status, usage),
+            Ok(None) => return true,
+            Err(_) => return false,
+        }
+    }
+}
+
+/// Reaps one child if it has ended.
+fn reap(pid: Pid) {
+    match wait(pid) {
+        Ok(Some((pid, status, usage))) => deliver(pid, status, usage),
+        Ok(None) => {}
+        // The program around us ignores SIGCHLD, or reaps what is not its own.
+        Err(_) => deliver(pid, Status::Exited(0), Usage::default()),
+    }
+}
+
+fn deliver(pid: Pid, status: Status, usage: Usage) {
+    let mut registry = registry();
+    match registry.waiting.remove(&pid) {
+        Some(on_exit) => on_exit(status, usage),
+        None if registry.starting > 0 => drop(registry.unclaimed.insert(pid, (status, usage))),
+        None => {}
+    }
+}
+
+fn wait(pid: Pid) -> Result<Option<(Pid, Status, Usage)>, Errno> {
+    let (mut raw, mut used) = (0, MaybeUninit::<libc::rusage>::zeroed());
+    // SAFETY: both pointers are to storage of the right type, and all zeros is a valid `rusage`.
+    let (pid, used) = unsafe {
+        let pid = libc::wait4(pid.as_raw(), &mut raw, libc::WNOHANG, used.as_mut_ptr());
+        (Errno::result(pid)?, used.assume_init())
+    };
+    let time = |t: libc::timeval| Duration::new(t.tv_sec as u64, t.tv_usec as u32 * 1000);
+    let usage = Usage {
+        cpu_time: time(used.ru_utime) + time(used.ru_stime),
+        peak_memory: used.ru_maxrss as u64 * 1024,
+    };
+    Ok((pid != 0).then(|| (Pid::from_raw(pid), decode(raw), usage)))
+}
+
+/// Reads a status as `wait` gives it.
+pub(super) fn decode(raw: libc::c_int) -> Status {
+    match libc::WIFSIGNALED(raw) {
+        true => Status::Killed {
+            signal: libc::WTERMSIG(raw),
+            core_dumped: libc::WCOREDUMP(raw),
+        },
+        false => Status::Exited(libc::WEXITSTATUS(raw) as u8),
+    }
+}
+
+/// A child that is not a rank, such as an ssh. Dropping it kills it and its process group.
+#[derive(Debug)]
+pub(crate) struct Child {
+    pid: Pid,
+    status: watch::Receiver<Option<Status>>,
+}
+
+impl Child {
+    /// Takes charge of the process that `start` starts.
+    pub(crate) fn new(start: impl FnOnce() -> Result<Pid, Errno>) -> Result<Self, Errno> {
+        let (ended, status) = watch::channel(None);
+        let pid = register(start, move |status, _| {
+            ended.send_replace(Some(status));
+        })?;
+        Ok(Self { pid, status })
+    }
+
+    fn try_wait(&self) -> Option<Status> {
+        if self.status.borrow().is_none() {
+            reap(self.pid);
+        }
+        *self.status.borrow()
+    }
+
+    /// Waits until the process has ended.
+    pub(crate) async fn wait(&self) -> Status {
+        // SAFETY: the call takes no pointer, and a descriptor that it returns is new and ours.
+        let pidfd = unsafe {
+            let fd = libc::syscall(libc::SYS_pidfd_open, self.pid.as_raw(), 0);
+            (fd >= 0).then(|| OwnedFd::from_raw_fd(fd as i32))
+        };
+        let mut pidfd = pidfd.and_then(|fd| Readable::new(fd).ok());
+        let mut pause = Duration::from_millis(1);
+        loop {
+            if let Some(status) = self.try_wait() {
+                return status;
+            }
+            match pidfd.take() {
+                Some(pidfd) => pidfd.next(|_| Some(())).await,
+                // Kernels before 5.3 have only SIGCHLD, which is not ours to take.
+                None => tokio::time::sleep(pause).await,
+            }
+            pause = (pause * 2).min(Duration::from_millis(100));
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.try_wait().is_some() {
+            return;
+        }
+        let _ = killpg(self.pid, Signal::SIGKILL).or_else(|_| kill(self.pid, Signal::SIGKILL));
+        // It takes microseconds to die, unless it is stuck in the kernel; then it is left.
+        let killed = Instant::now();
+        while self.try_wait().is_none() && killed.elapsed() < Duration::from_millis(200) {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}

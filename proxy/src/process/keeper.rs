@@ -1,0 +1,82 @@
+//! The keeper: a proxy's twin, which ends the job's processes if the proxy is killed.
+//!
+//! A proxy forks once. The parent is the keeper and only waits; the child, the worker, does all the
+//! work. Both are subreapers in process groups of their own, and each sweeps up if the other dies,
+//! so no single SIGKILL leaves a process behind. Both block every signal: the worker reads the
+//! ones that matter from a descriptor.
+#![allow(unsafe_code)]
+
+use std::io;
+
+use nix::sys::prctl;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::{ForkResult, Pid, fork, getpid, getppid, setpgid};
+
+use super::{children, strays};
+use crate::wire::Status;
+
+/// What the worker gets when its keeper dies. This one also wakes a worker that was stopped.
+pub(crate) const KEEPER_DIED: Signal = Signal::SIGCONT;
+
+/// The exit status for rankrun's own failures.
+pub const OWN_FAILURE: u8 = 125;
+
+/// The worker's knowledge of its keeper.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Keeper(Pid);
+
+impl Keeper {
+    /// Forks. Returns only in the worker.
+    ///
+    /// # Safety
+    ///
+    /// The process must have only one thread.
+    pub(crate) unsafe fn split_off() -> io::Result<Self> {
+        SigSet::all().thread_set_mask()?;
+        // SAFETY: this installs no handler. An inherited "ignore" would discard exit statuses.
+        unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+        become_subreaper()?;
+        let keeper = Self(getpid());
+        // SAFETY: with one thread, the child can do all that the parent could.
+        match unsafe { fork() }? {
+            ForkResult::Parent { child } => exit(keep(child)),
+            ForkResult::Child => {
+                prctl::set_pdeathsig(KEEPER_DIED)?;
+                become_subreaper()?;
+                match keeper.lives() {
+                    true => Ok(keeper),
+                    false => exit(OWN_FAILURE),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn lives(self) -> bool {
+        getppid() == self.0
+    }
+}
+
+fn become_subreaper() -> nix::Result<()> {
+    // This fails for the leader of a session, which already leads its own group.
+    let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
+    prctl::set_child_subreaper(true)
+}
+
+/// Waits for the worker, and gives its status as a shell would.
+fn keep(worker: Pid) -> u8 {
+    let mut raw = 0;
+    // SAFETY: the pointer is to an `int`. With every signal blocked, nothing interrupts the wait.
+    unsafe { libc::waitpid(worker.as_raw(), &mut raw, 0) };
+    let status = children::decode(raw);
+    if status != Status::Exited(0) {
+        strays::sweep();
+    }
+    status.code()
+}
+
+/// Ends the process at once. A forked proxy must not run the exit handlers of the program that it
+/// was forked from.
+pub(crate) fn exit(code: u8) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code.into()) }
+}

@@ -1,0 +1,86 @@
+//! Strays: processes whose parent has ended, and which this subreaper has inherited.
+//!
+//! Whatever a rank starts is either a stray or has one among its ancestors once the rank is gone.
+//! So killing strays until none is left ends a whole job, daemons included. Only this process's own
+//! children are ever signalled, and their numbers cannot be reused before it reaps them.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::{Pid, getpid};
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
+
+use super::children;
+
+/// How long killed processes get to go. Giving back much memory, or a GPU, takes seconds.
+pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// One stray.
+pub(crate) struct Stray {
+    pub(crate) pid: Pid,
+    pub(crate) stat: Stat,
+}
+
+impl Stray {
+    /// The value that a variable had when the process started.
+    pub(crate) fn variable(&self, name: &str) -> Option<Vec<u8>> {
+        let environment = fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
+        let mut entries = environment.split(|&byte| byte == 0);
+        let value = entries.find_map(|e| e.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        value.map(<[u8]>::to_vec)
+    }
+}
+
+/// The strays that this process has now.
+pub(crate) fn strays() -> Vec<Stray> {
+    if !children::reap_all() {
+        return Vec::new();
+    }
+    let read = |pid| Stat::from_file(format!("/proc/{pid}/stat")).map(|stat| Stray { pid, stat });
+    let unregistered = own_children(false).filter(|&pid| !children::is_registered(pid));
+    unregistered.filter_map(|pid| read(pid).ok()).collect()
+}
+
+/// Kills every descendant of this process, and waits until they are gone.
+pub(crate) fn sweep() {
+    let start = Instant::now();
+    let mut pause = Duration::from_micros(200);
+    while children::reap_all() && start.elapsed() < KILL_TIMEOUT {
+        for pid in own_children(true) {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 3 / 2).min(Duration::from_millis(20));
+    }
+}
+
+/// The kernel lists children by thread, and gives orphans to the main one.
+fn own_children(of_all_threads: bool) -> impl Iterator<Item = Pid> {
+    let threads = match of_all_threads {
+        true => numbered_entries("/proc/self/task"),
+        false => vec![getpid().as_raw()],
+    };
+    let list = |thread| fs::read_to_string(format!("/proc/self/task/{thread}/children")).ok();
+    let candidates = match threads
+        .iter()
+        .filter_map(list)
+        .reduce(|all, more| all + &more)
+    {
+        Some(list) => list.split(' ').filter_map(|pid| pid.parse().ok()).collect(),
+        // A kernel built without CONFIG_PROC_CHILDREN.
+        None => numbered_entries("/proc"),
+    };
+    let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    let is_ours = move |&pid: &Pid| waitid(Id::Pid(pid), peek) != Err(nix::Error::ECHILD);
+    candidates.into_iter().map(Pid::from_raw).filter(is_ours)
+}
+
+fn numbered_entries(directory: &str) -> Vec<i32> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
+}

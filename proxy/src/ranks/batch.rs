@@ -1,0 +1,345 @@
+//! Starts a job's ranks on this host, from several threads at once.
+//!
+//! All that ranks share is prepared once. Every rank is accounted for: it is either started, and
+//! later exits, or is counted as not started.
+
+use std::ffi::{CString, OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::Mode;
+use nix::unistd::{AccessFlags, Pid, access};
+use rankrun_pinning::{CpuSet, HostPlan};
+
+use super::environment::{self, Place, Variables};
+use super::output;
+use super::roster::Roster;
+use crate::mailbox::Mailbox;
+use crate::process::spawn::{Command, Step, c_string, env_entry};
+use crate::process::{children, lookup, spawners};
+use crate::wire::{Inheritance, JobSpec, ProgramSpec, Status, StdinSpec, Trouble, Usage, describe};
+
+/// Another thread is worth waking for this many ranks.
+const RANKS_PER_THREAD: usize = 4;
+
+/// What becomes of the ranks. A quick rank's exit can come before its start.
+pub(super) enum Fate {
+    Started(usize, Pid, Ends),
+    Exited(usize, Status, Usage),
+    /// This many ranks will not start.
+    NotStarted(usize, Option<Trouble>),
+}
+
+/// The proxy's ends of a rank's streams.
+pub(super) struct Ends {
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) outputs: [Option<OwnedFd>; 2],
+    pub(super) pmi: Option<OwnedFd>,
+}
+
+/// One program, ready to be started.
+struct Image {
+    path: CString,
+    args: Vec<CString>,
+    env: Vec<CString>,
+    directory: Option<OwnedFd>,
+}
+
+/// What the ranks of a batch get besides their program.
+pub(super) struct Outfit {
+    /// By program; `None` for those with no rank here.
+    pub(super) environments: Vec<Option<Variables>>,
+    /// Variables for every rank, which beat those.
+    pub(super) variables: Vec<(&'static str, String)>,
+    pub(super) plan: HostPlan,
+    /// The number that a rank's PMI socket gets, unless PMI is served on a port.
+    pub(super) pmi_fd: Option<RawFd>,
+    pub(super) handed_stdin: Option<OwnedFd>,
+}
+
+pub(super) struct Batch {
+    spec: Arc<JobSpec>,
+    roster: Roster,
+    outfit: Outfit,
+    images: Vec<Option<Image>>,
+    limits: Vec<(Resource, u64, u64)>,
+    null: File,
+    /// The next rank to start. Cancelling moves it past the end.
+    next: AtomicUsize,
+    fates: Mailbox<Fate>,
+}
+
+impl Batch {
+    /// Finds the programs and directories, and starts the ranks in the background.
+    pub(super) fn start(
+        spec: Arc<JobSpec>,
+        roster: Roster,
+        outfit: Outfit,
+        fates: Mailbox<Fate>,
+    ) -> Result<Arc<Self>, Trouble> {
+        let null = File::options().read(true).write(true).open("/dev/null");
+        let mut batch = Self {
+            limits: limits(&spec.inheritance),
+            null: null.map_err(|error| Trouble::system("open /dev/null", error))?,
+            images: Vec::new(),
+            next: AtomicUsize::new(0),
+            spec,
+            roster,
+            outfit,
+            fates,
+        };
+        let environments = std::mem::take(&mut batch.outfit.environments);
+        let programs = batch.spec.programs.iter().zip(environments);
+        let images =
+            programs.map(|(program, env)| env.map(|env| batch.image(program, env)).transpose());
+        batch.images = images.collect::<Result<_, _>>()?;
+
+        let batch = Arc::new(batch);
+        let wanted = batch
+            .roster
+            .ranks
+            .len()
+            .div_ceil(RANKS_PER_THREAD)
+            .min(spawners::MAX_THREADS);
+        for _ in 0..if wanted > 1 {
+            wanted.min(cpu_count())
+        } else {
+            1
+        } {
+            let batch = batch.clone();
+            let started = spawners::run(move || batch.work());
+            started.map_err(|error| Trouble::system("start a thread", error))?;
+        }
+        Ok(batch)
+    }
+
+    /// Starts no more ranks. `why` is the trouble of one that was tried.
+    pub(super) fn cancel(&self, why: Option<Trouble>) {
+        let count = self.roster.ranks.len();
+        let skipped = count.saturating_sub(self.next.swap(count, Ordering::Relaxed));
+        self.fates
+            .post(Fate::NotStarted(skipped + usize::from(why.is_some()), why));
+    }
+
+    fn work(&self) {
+        loop {
+            let index = self.next.fetch_add(1, Ordering::Relaxed);
+            if index >= self.roster.ranks.len() {
+                return;
+            }
+            match self.start_rank(index) {
+                Ok((pid, ends)) => self.fates.post(Fate::Started(index, pid, ends)),
+                Err(trouble) => self.cancel(Some(trouble)),
+            }
+        }
+    }
+
+    fn image(&self, program: &ProgramSpec, mut env: Variables) -> Result<Image, Trouble> {
+        let directory = program
+            .directory
+            .as_deref()
+            .map(open_directory)
+            .transpose()?;
+        let path = env
+            .get(OsStr::new("PATH"))
+            .map_or(lookup::DEFAULT_PATH.as_ref(), OsString::as_os_str);
+        let places = program
+            .search
+            .iter()
+            .cloned()
+            .chain(std::env::split_paths(path));
+        let base = program.directory.as_deref().unwrap_or(Path::new("."));
+        let found = lookup::find_program(&program.name, places.chain([PathBuf::new()]), base);
+        let path = found.ok_or_else(|| Trouble::NotFound {
+            program: program.name.clone().into(),
+        })?;
+
+        for (name, _) in self.rank_variables(0) {
+            env.remove(OsStr::new(name));
+        }
+        env.extend(
+            self.outfit
+                .variables
+                .iter()
+                .map(|(name, value)| (name.into(), value.into())),
+        );
+        // A script sees its path as `$0`, and should see the one that the user gave.
+        let has_slash = program.name.as_encoded_bytes().contains(&b'/');
+        Ok(Image {
+            path: c_string(if has_slash {
+                &program.name
+            } else {
+                path.as_os_str()
+            }),
+            args: [&program.name]
+                .into_iter()
+                .chain(&program.args)
+                .map(c_string)
+                .collect(),
+            env: env
+                .iter()
+                .map(|(name, value)| env_entry(name, value))
+                .collect(),
+            directory,
+        })
+    }
+
+    /// What differs from rank to rank. All ranks have the same names.
+    fn rank_variables(&self, index: usize) -> Vec<(&str, String)> {
+        let place = Place {
+            rank: self.roster.ranks[index].number,
+            local_rank: index,
+            local_size: self.roster.ranks.len(),
+            host: self.roster.host,
+        };
+        let mut variables: Vec<(&str, _)> = environment::of_rank(&self.spec, place);
+        let planned = self
+            .outfit
+            .plan
+            .ranks
+            .get(index)
+            .into_iter()
+            .flat_map(|plan| &plan.env);
+        variables.extend(planned.map(|(name, value)| (name.as_str(), value.clone())));
+        variables
+    }
+
+    fn start_rank(&self, index: usize) -> Result<(Pid, Ends), Trouble> {
+        let rank = self.roster.ranks[index];
+        let Some(Some(image)) = self.images.get(rank.program as usize) else {
+            return Err(Trouble::system("start a rank", Errno::EINVAL));
+        };
+        let streams = self.streams(rank.number);
+        let (ours, theirs) =
+            streams.map_err(|error| Trouble::system("open a rank's streams", error))?;
+        let handed = self.outfit.handed_stdin.as_ref();
+        let handed = handed.filter(|_| self.spec.stdin == StdinSpec::Handed(rank.number));
+        let stdio = [
+            handed.or(theirs.stdin.as_ref()),
+            theirs.outputs[0].as_ref(),
+            theirs.outputs[1].as_ref(),
+        ];
+        let own = self
+            .rank_variables(index)
+            .into_iter()
+            .map(|(name, value)| env_entry(name, value));
+        let plan = self.outfit.plan.ranks.get(index);
+        let memory = plan.and_then(|plan| plan.memory.as_ref());
+        let command = Command {
+            path: &image.path,
+            args: &image.args,
+            env: [&image.env, &own.collect::<Vec<_>>()],
+            stdio: stdio.map(|fd| fd.map_or(self.null.as_fd(), OwnedFd::as_fd)),
+            extra: theirs
+                .pmi
+                .as_ref()
+                .map(OwnedFd::as_fd)
+                .zip(self.outfit.pmi_fd),
+            directory: image
+                .directory
+                .as_ref()
+                .map(|fd| -> BorrowedFd<'_> { fd.as_fd() }),
+            umask: Some(self.spec.inheritance.umask),
+            limits: &self.limits,
+            ignored_signals: &self.spec.inheritance.ignored_signals,
+            cpus: plan
+                .and_then(|plan| plan.cpus.as_ref())
+                .map(CpuSet::as_words),
+            memory: memory.map(|policy| (policy.mode as i32, policy.nodes.as_words())),
+        };
+        let fates = self.fates.clone();
+        let on_exit = move |status, usage| fates.post(Fate::Exited(index, status, usage));
+        let pid = children::register(|| command.spawn(), on_exit);
+        Ok((pid.map_err(|failure| explain(image, failure))?, ours))
+    }
+
+    /// The proxy's ends of a rank's streams, and the rank's.
+    fn streams(&self, rank: u32) -> io::Result<(Ends, Ends)> {
+        let stdin = self
+            .spec
+            .stdin
+            .forwards_to(rank)
+            .then(io::pipe)
+            .transpose()?;
+        let stdin = stdin
+            .map(|(reader, writer)| (writer.into(), reader.into()))
+            .unzip();
+        let stdout = output::open(&self.spec.outputs[0])?.unzip();
+        let stderr = output::open(&self.spec.outputs[1])?.unzip();
+        let pmi = self.outfit.pmi_fd.map(|_| UnixStream::pair()).transpose()?;
+        let pmi = pmi
+            .map(|(ours, theirs)| (ours.into(), theirs.into()))
+            .unzip();
+        let ends = |stdin, outputs, pmi| Ends {
+            stdin,
+            outputs,
+            pmi,
+        };
+        Ok((
+            ends(stdin.0, [stdout.0, stderr.0], pmi.0),
+            ends(stdin.1, [stdout.1, stderr.1], pmi.1),
+        ))
+    }
+}
+
+fn open_directory(path: &Path) -> Result<OwnedFd, Trouble> {
+    let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+    let opened =
+        open(path, flags, Mode::empty()).and_then(|fd| access(path, AccessFlags::X_OK).and(Ok(fd)));
+    opened.map_err(|errno| Trouble::Directory {
+        path: path.into(),
+        error: errno.desc().into(),
+    })
+}
+
+/// The caller's soft limits, as far as this host's hard ones allow, and all the locked memory
+/// that it allows: fabrics need it, and a login's default is small.
+fn limits(inheritance: &Inheritance) -> Vec<(Resource, u64, u64)> {
+    let wanted = Inheritance::RESOURCES.into_iter().zip(inheritance.limits);
+    let changed = |(resource, wanted): (Resource, u64)| {
+        let (soft, hard) = getrlimit(resource).ok()?;
+        (wanted.min(hard) != soft).then_some((resource, wanted.min(hard), hard))
+    };
+    wanted
+        .chain([(Resource::RLIMIT_MEMLOCK, u64::MAX)])
+        .filter_map(changed)
+        .collect()
+}
+
+fn cpu_count() -> usize {
+    let Ok(cpus) = nix::sched::sched_getaffinity(Pid::from_raw(0)) else {
+        // The host has more CPUs than that call can describe.
+        return usize::MAX;
+    };
+    (0..nix::sched::CpuSet::count())
+        .filter(|&cpu| cpus.is_set(cpu) == Ok(true))
+        .count()
+}
+
+fn explain(image: &Image, (step, errno): (Step, Errno)) -> Trouble {
+    let action = match step {
+        Step::Exec if !matches!(errno, Errno::ENOMEM | Errno::EAGAIN | Errno::ENFILE) => {
+            use std::os::unix::ffi::OsStrExt;
+            return Trouble::NotExecutable {
+                program: OsStr::from_bytes(image.path.to_bytes()).into(),
+                error: match errno {
+                    // The file itself was there a moment ago.
+                    Errno::ENOENT => "the interpreter or loader that it names is missing".into(),
+                    errno => describe(&errno.into()),
+                },
+            };
+        }
+        Step::BindCpus => "bind a rank to its CPUs",
+        Step::BindMemory => "set a rank's memory policy",
+        Step::Clone | Step::SetUp | Step::Exec => "start a rank",
+    };
+    Trouble::system(action, errno)
+}

@@ -1,0 +1,435 @@
+//! One job on this host: the task that starts its ranks, serves them and cleans up after them.
+//!
+//! It reports what happens and does as it is told; the launcher decides how a job ends. It is done
+//! when no process of the job is left here and all output is sent, and then says so last of all.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use rankrun_pmi::Event;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use super::batch::{Batch, Ends, Fate, Outfit};
+use super::environment::{self, Variables};
+use super::leftovers::{JOB_VARIABLE, Leftovers};
+use super::output::Outputs;
+use super::pmi::Pmi;
+use super::roster::Roster;
+use super::{Reporter, stdin};
+use crate::clock;
+use crate::mailbox::{Inbox, Mailbox, mailbox};
+use crate::process::strays::KILL_TIMEOUT;
+use crate::wire::{
+    Ending, FencePiece, JobSpec, Order, Phase, RankEnd, Report, Status, StdinSpec, Trouble, Usage,
+    WaitFor,
+};
+
+/// The shortest and longest pause between two looks at the leftovers.
+const LOOK_PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
+
+/// What a job starts from.
+pub(super) struct Start {
+    pub(super) spec: Arc<JobSpec>,
+    pub(super) reporter: Reporter,
+    pub(super) leftovers: Leftovers,
+    pub(super) on_launchers_host: bool,
+    pub(super) stdin: Option<OwnedFd>,
+}
+
+/// Runs a job to its end.
+pub(super) async fn run(start: Start, mut orders: Inbox<Order>) {
+    let reporter = start.reporter.clone();
+    match Job::start(start, &mut orders).await {
+        Ok(Some(mut job)) => job.serve(&mut orders).await,
+        Ok(None) => {}
+        Err(trouble) => reporter.trouble(trouble),
+    }
+    reporter.send(Report::Done);
+}
+
+/// Where a job stands. It only moves forward.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    /// The ranks are gone, but not all that they started.
+    Leftovers,
+    /// Only output is left.
+    Draining,
+}
+
+struct Job {
+    reporter: Reporter,
+    roster: Roster,
+    stage: Stage,
+    /// Kept until every rank is started or given up.
+    batch: Option<Arc<Batch>>,
+    fates: Inbox<Fate>,
+    unstarted: usize,
+    running: usize,
+    started: Vec<(u32, i32)>,
+    /// The ends of ranks that exited before the news of their start came.
+    early_exits: Vec<(usize, Status, Usage)>,
+    /// The signal that ranks which are still starting must get as well.
+    standing_signal: Option<Signal>,
+    outputs: Outputs,
+    pmi: Pmi,
+    stdin: Mailbox<Bytes>,
+    stdin_pending: Option<(Vec<OwnedFd>, Inbox<Bytes>)>,
+    /// Tasks that end with the job.
+    tasks: JoinSet<()>,
+    leftovers: Leftovers,
+    ending: Option<Ending>,
+    next_look: Option<Instant>,
+    look_pause: Duration,
+    /// When to give up on processes that were killed.
+    kill_deadline: Option<Instant>,
+    had_trouble: bool,
+}
+
+impl Job {
+    /// Prepares the job and sets its ranks going. `None` if it was called off while it held.
+    async fn start(start: Start, orders: &mut Inbox<Order>) -> Result<Option<Self>, Trouble> {
+        let Start {
+            spec,
+            reporter,
+            leftovers,
+            ..
+        } = start;
+        let Some(roster) = Roster::new(&spec, reporter.host) else {
+            return Ok(None);
+        };
+        let mut environments: Vec<Option<Variables>> = vec![None; spec.programs.len()];
+        for rank in &roster.ranks {
+            let index = rank.program as usize;
+            if let Some(unmade @ None) = environments.get_mut(index) {
+                let program = &spec.programs[index];
+                *unmade = Some(environment::of_program(
+                    &spec,
+                    program,
+                    start.on_launchers_host,
+                ));
+            }
+        }
+        let first = environments.iter().flatten().next();
+        let variable =
+            |name: &str| Some(first?.get(std::ffi::OsStr::new(name))?.to_str()?.to_owned());
+        let numbers: Vec<_> = roster.ranks.iter().map(|rank| rank.number).collect();
+        let plan = rankrun_pinning::plan_here_in(&spec.pinning, &numbers, &variable);
+        let plan = plan.map_err(|error| Trouble::Pinning(error.to_string()))?;
+        reporter.send(Report::Prepared(reporter.host, Box::new(plan.clone())));
+        if spec.hold && !await_go(orders, &reporter).await {
+            return Ok(None);
+        }
+
+        let outputs = Outputs::new(spec.clone(), &roster, reporter.clone());
+        let mut outputs =
+            outputs.map_err(|error| Trouble::system("watch the ranks' output", error))?;
+        outputs.open_files(&roster)?;
+        let pmi = Pmi::new(&spec, &roster).map_err(|error| Trouble::system("serve PMI", error))?;
+        let (pmi_fd, mut variables) = pmi.contact(&spec);
+        variables.push((JOB_VARIABLE, leftovers.mark().into()));
+        let handed_stdin = start.stdin;
+        if matches!(spec.stdin, StdinSpec::Handed(_))
+            && start.on_launchers_host
+            && handed_stdin.is_none()
+        {
+            return Err(Trouble::system(
+                "take over standard input",
+                nix::Error::EBADF,
+            ));
+        }
+        let outfit = Outfit {
+            environments,
+            variables,
+            plan,
+            pmi_fd,
+            handed_stdin,
+        };
+        let (fates, fates_inbox) = mailbox();
+        let (stdin, stdin_inbox) = mailbox();
+        Ok(Some(Self {
+            batch: Some(Batch::start(spec, roster.clone(), outfit, fates)?),
+            stage: Stage::Running,
+            fates: fates_inbox,
+            unstarted: roster.ranks.len(),
+            running: 0,
+            started: Vec::new(),
+            early_exits: Vec::new(),
+            standing_signal: None,
+            stdin_pending: Some((Vec::new(), stdin_inbox)),
+            tasks: JoinSet::new(),
+            ending: None,
+            next_look: None,
+            look_pause: LOOK_PAUSES.0,
+            kill_deadline: None,
+            had_trouble: false,
+            reporter,
+            roster,
+            outputs,
+            pmi,
+            stdin,
+            leftovers,
+        }))
+    }
+
+    async fn serve(&mut self, orders: &mut Inbox<Order>) {
+        while !(self.stage == Stage::Draining && self.outputs.drain()) {
+            let (result, was_bulk) = tokio::select! {
+                order = orders.recv() => match order {
+                    Some(order) => (self.handle_order(order), false),
+                    None => return,
+                },
+                Some(fate) = self.fates.recv() => (self.handle_fate(fate), false),
+                ready = self.pmi.ready() => (self.pmi.serve(ready), true),
+                ready = self.outputs.ready() => (self.outputs.serve(ready), true),
+                () = clock::at(self.next_look) => (self.look(), false),
+            };
+            self.pass_on_pmi_events();
+            if let Err(trouble) = result
+                && !std::mem::replace(&mut self.had_trouble, true)
+            {
+                self.reporter.trouble(trouble);
+            }
+            if was_bulk {
+                // Busy ranks are always ready, and would keep the links from their turn.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn handle_order(&mut self, order: Order) -> Result<(), Trouble> {
+        match order {
+            Order::Credit(stream, amount) => self.outputs.refund(stream, amount),
+            Order::Stdin(bytes) => self.stdin.post(bytes),
+            Order::Fence(FencePiece { data, last }) => {
+                let stored = self.pmi.server.handle_fence_data(data);
+                stored.map_err(|error| Trouble::Pmi {
+                    rank: None,
+                    error: error.to_string(),
+                })?;
+                if last {
+                    self.pmi.server.finish_fence();
+                }
+            }
+            Order::Answer(id, answer) => self.pmi.server.answer(id, answer),
+            Order::Signal(signal) => {
+                self.standing_signal
+                    .take_if(|s| *s == Signal::SIGSTOP && signal == libc::SIGCONT);
+                Signal::try_from(signal)
+                    .into_iter()
+                    .for_each(|signal| self.roster.signal(signal));
+            }
+            Order::Stop => {
+                self.standing_signal.get_or_insert(Signal::SIGSTOP);
+                self.roster.signal(Signal::SIGSTOP);
+                self.reporter.send(Report::Stopped);
+            }
+            Order::Terminate(signal) => {
+                self.terminate(Signal::try_from(signal).unwrap_or(Signal::SIGKILL))
+            }
+            Order::End(ending) => return self.end(ending),
+            Order::Start { .. } | Order::Go => {}
+        }
+        Ok(())
+    }
+
+    fn terminate(&mut self, signal: Signal) {
+        self.batch.iter().for_each(|batch| batch.cancel(None));
+        self.standing_signal = Some(signal);
+        self.roster.signal(signal);
+        if signal != Signal::SIGKILL {
+            // A stopped rank could not act on it.
+            self.roster.signal(Signal::SIGCONT);
+        }
+    }
+
+    fn end(&mut self, ending: Ending) -> Result<(), Trouble> {
+        let before = self.ending.replace(ending);
+        if ending.wait_for == WaitFor::Nothing {
+            self.terminate(Signal::SIGKILL);
+            self.kill_deadline
+                .get_or_insert(Instant::now() + KILL_TIMEOUT);
+            let had_time = before.is_some_and(|before| before.wait_for == WaitFor::Leftovers);
+            if had_time && self.stage == Stage::Leftovers {
+                let killed = self.leftovers.settle(self.ending).killed;
+                self.reporter
+                    .send(Report::Killed(self.reporter.host, killed));
+            }
+        }
+        self.look_pause = LOOK_PAUSES.0;
+        self.look()
+    }
+
+    fn handle_fate(&mut self, fate: Fate) -> Result<(), Trouble> {
+        let result = match fate {
+            Fate::Started(index, pid, ends) => self.handle_start(index, pid, ends),
+            Fate::Exited(index, status, usage) => self.handle_exit(index, status, usage),
+            Fate::NotStarted(count, trouble) => {
+                self.unstarted -= count;
+                trouble.map_or(Ok(()), Err)
+            }
+        };
+        if self.unstarted == 0 && self.batch.take().is_some() {
+            let started = std::mem::take(&mut self.started);
+            self.reporter
+                .send(Report::Started(self.reporter.host, started));
+            if let Some((pipes, input)) = self
+                .stdin_pending
+                .take()
+                .filter(|(pipes, _)| !pipes.is_empty())
+            {
+                self.tasks
+                    .spawn(stdin::feed(pipes, input, self.reporter.clone()));
+            }
+        }
+        if self.unstarted + self.running == 0 && self.stage == Stage::Running {
+            self.stage = Stage::Leftovers;
+            // Trouble must reach the launcher before it takes the job for a success.
+            if let Err(trouble) = &result
+                && !std::mem::replace(&mut self.had_trouble, true)
+            {
+                self.reporter.trouble(trouble.clone());
+            }
+            self.reporter.send(Report::RanksEnded);
+            return self.look();
+        }
+        result
+    }
+
+    fn handle_start(&mut self, index: usize, pid: Pid, ends: Ends) -> Result<(), Trouble> {
+        (self.unstarted, self.running) = (self.unstarted - 1, self.running + 1);
+        let rank = &mut self.roster.ranks[index];
+        rank.pid = Some(pid);
+        let number = rank.number;
+        self.started.push((number, pid.as_raw()));
+        self.leftovers.note_rank(pid);
+        if let Some((pipes, _)) = &mut self.stdin_pending {
+            pipes.extend(ends.stdin);
+        }
+        let watched = self.outputs.add(index, number, ends.outputs);
+        let watched = watched.and(ends.pmi.map_or(Ok(()), |fd| self.pmi.add(fd, Some(number))));
+        match self.early_exits.iter().position(|exit| exit.0 == index) {
+            Some(at) => {
+                let (_, status, usage) = self.early_exits.swap_remove(at);
+                self.handle_exit(index, status, usage)?;
+            }
+            None => self
+                .standing_signal
+                .into_iter()
+                .for_each(|s| self.roster.ranks[index].signal(s)),
+        }
+        watched.map_err(|error| Trouble::system("watch a rank's streams", error))
+    }
+
+    fn handle_exit(&mut self, index: usize, status: Status, usage: Usage) -> Result<(), Trouble> {
+        if self.roster.ranks[index].pid.take().is_none() {
+            self.early_exits.push((index, status, usage));
+            return Ok(());
+        }
+        self.running -= 1;
+        let rank = self.roster.ranks[index].number;
+        let heard = self.pmi.hear_last_words(rank);
+        self.pass_on_pmi_events();
+        let phase = self.roster.ranks[index].phase;
+        let end = RankEnd {
+            rank,
+            status,
+            phase,
+            usage,
+        };
+        self.reporter.send(Report::Exited(self.reporter.host, end));
+        heard
+    }
+
+    /// Sees whether the job's processes are gone, and if not, when to look again.
+    fn look(&mut self) -> Result<(), Trouble> {
+        let mut remaining = match self.stage {
+            Stage::Running => vec!["a rank".into()],
+            Stage::Leftovers => {
+                let remaining = self.leftovers.settle(self.ending);
+                [remaining.killed, remaining.running].concat()
+            }
+            Stage::Draining => Vec::new(),
+        };
+        let now = Instant::now();
+        if remaining.is_empty() || self.kill_deadline.is_some_and(|deadline| now >= deadline) {
+            (self.stage, self.next_look) = (Stage::Draining, None);
+            remaining.dedup();
+            return if remaining.is_empty() {
+                Ok(())
+            } else {
+                Err(Trouble::Unkillable(remaining))
+            };
+        }
+        // Without the launcher's word there is nothing to do about leftovers.
+        self.next_look = self.ending.map(|_| now + self.look_pause);
+        self.look_pause = (self.look_pause * 2).min(LOOK_PAUSES.1);
+        Ok(())
+    }
+
+    fn pass_on_pmi_events(&mut self) {
+        let host = self.reporter.host;
+        while let Some(event) = self.pmi.server.poll_event() {
+            match event {
+                Event::Init { rank } => {
+                    self.roster
+                        .find(rank)
+                        .into_iter()
+                        .for_each(|rank| rank.phase = Phase::Initialized);
+                    self.reporter.send(Report::UsesPmi);
+                }
+                Event::Finalize { rank } => {
+                    self.roster
+                        .find(rank)
+                        .into_iter()
+                        .for_each(|rank| rank.phase = Phase::Finalized);
+                }
+                Event::Abort {
+                    rank,
+                    code,
+                    message,
+                } => {
+                    self.reporter.send(Report::Abort {
+                        host,
+                        rank,
+                        code,
+                        message,
+                    });
+                }
+                Event::FenceEntered => self.reporter.send(Report::Waiting),
+                Event::Fence { chunks } => {
+                    FencePiece::from_chunks(chunks)
+                        .for_each(|piece| self.reporter.send(Report::Fence(piece)));
+                }
+                Event::TopologyWanted => self.pmi.server.set_topology_file(None),
+                Event::Request { rank, id, request } => {
+                    let request = Box::new(request);
+                    self.reporter.send(Report::Request {
+                        host,
+                        rank,
+                        id,
+                        request,
+                    });
+                }
+            }
+        }
+        self.pmi.transmit();
+    }
+}
+
+/// Holds until the launcher says to go on, or not to.
+async fn await_go(orders: &mut Inbox<Order>, reporter: &Reporter) -> bool {
+    loop {
+        match orders.recv().await {
+            Some(Order::Go) => return true,
+            Some(Order::End(_) | Order::Terminate(_)) | None => return false,
+            Some(Order::Stop) => reporter.send(Report::Stopped),
+            Some(_) => {}
+        }
+    }
+}

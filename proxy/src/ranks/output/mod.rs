@@ -1,0 +1,319 @@
+//! The output of a job's ranks on this host.
+//!
+//! Pipes are read only while there is credit, so a slow reader slows the writers and memory stays
+//! bounded. At the end each pipe gives what it holds then, and no more: a daemon may keep it open.
+
+mod clues;
+mod ends;
+mod files;
+mod lines;
+pub(crate) mod pattern;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use tokio::time::Instant;
+
+pub(super) use self::ends::open;
+use self::files::{Files, OutputFile, Written};
+use self::lines::Lines;
+use self::pattern::Fields;
+use super::Reporter;
+use super::poller::Poller;
+use super::roster::Roster;
+use crate::tree::credit::Credit;
+use crate::wire::{JobSpec, OutputSpec, Report, Stream, Trouble};
+
+/// The size of a new pipe, and that of one whose rank fills it.
+const PIPE_SIZES: (usize, usize) = (64 << 10, 256 << 10);
+/// How many pipes of a job are enlarged. The kernel rations a user's pipe memory.
+const LARGE_PIPES: usize = 32;
+/// The most that a pipe can hold, at the kernel's default limit.
+const MOST_IN_A_PIPE: usize = 1 << 20;
+/// How long a partial line waits when the caller is on a terminal.
+const PROMPT_PAUSE: Duration = Duration::from_millis(100);
+
+struct Pipe {
+    fd: OwnedFd,
+    rank: u32,
+    lines: Lines,
+    /// How much has been read.
+    total: usize,
+    /// How much may be read, once the job's processes are gone.
+    limit: usize,
+    is_large: bool,
+    /// When the partial line is due to be shown.
+    due: Option<Instant>,
+}
+
+/// One stream of all the ranks.
+struct Channel {
+    poller: Poller,
+    /// By local rank.
+    pipes: Vec<Option<Pipe>>,
+    files: Vec<Arc<OutputFile>>,
+    credit: Credit,
+    /// Where the last turn ran out of credit, so that the next starts after it.
+    resume_at: usize,
+}
+
+/// What [`Outputs::ready`] found.
+pub(super) enum Ready {
+    Pipes(Stream, Vec<usize>),
+    Written(Written),
+    PromptsDue,
+}
+
+pub(super) struct Outputs {
+    spec: Arc<JobSpec>,
+    reporter: Reporter,
+    host: usize,
+    channels: [Channel; 2],
+    files: Option<Files>,
+    buffer: Vec<u8>,
+    large_pipes: usize,
+    prompts_due: Option<Instant>,
+    draining: bool,
+}
+
+impl Outputs {
+    pub(super) fn new(spec: Arc<JobSpec>, roster: &Roster, reporter: Reporter) -> io::Result<Self> {
+        let channel = || {
+            io::Result::Ok(Channel {
+                poller: Poller::new()?,
+                pipes: roster.ranks.iter().map(|_| None).collect(),
+                files: Vec::new(),
+                credit: Credit::default(),
+                resume_at: 0,
+            })
+        };
+        let has_files = spec
+            .outputs
+            .iter()
+            .any(|output| matches!(output, OutputSpec::Files(_)));
+        Ok(Self {
+            channels: [channel()?, channel()?],
+            files: has_files
+                .then(|| Files::new(spec.inheritance.umask))
+                .transpose()?,
+            host: roster.host,
+            buffer: vec![0; PIPE_SIZES.1],
+            large_pipes: 0,
+            prompts_due: None,
+            draining: false,
+            spec,
+            reporter,
+        })
+    }
+
+    /// Opens every rank's files, so that a bad name stops the job before any rank starts.
+    pub(super) fn open_files(&mut self, roster: &Roster) -> Result<(), Trouble> {
+        for (stream, channel) in Stream::BOTH.into_iter().zip(&mut self.channels) {
+            let output = &self.spec.outputs[stream as usize];
+            if let (OutputSpec::Files(pattern), Some(files)) = (output, &mut self.files) {
+                for rank in &roster.ranks {
+                    let fields = fields(&self.spec, &self.reporter, self.host, rank.number, stream);
+                    channel.files.push(files.open(pattern, fields)?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn add(
+        &mut self,
+        index: usize,
+        rank: u32,
+        ends: [Option<OwnedFd>; 2],
+    ) -> io::Result<()> {
+        for (channel, fd) in self.channels.iter_mut().zip(ends) {
+            let Some(fd) = fd else { continue };
+            channel.poller.add(&fd, index)?;
+            channel.pipes[index] = Some(Pipe {
+                fd,
+                rank,
+                lines: Lines::default(),
+                total: 0,
+                limit: usize::MAX,
+                is_large: false,
+                due: None,
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn refund(&mut self, stream: Stream, amount: u32) {
+        self.channels[stream as usize].credit.refund(amount);
+    }
+
+    pub(super) async fn ready(&mut self) -> Ready {
+        let [stdout, stderr] = &self.channels;
+        let is_read = |channel: &Channel| channel.credit.available() && !self.draining;
+        let written = async { self.files.as_mut()?.written.recv().await };
+        let due = self
+            .prompts_due
+            .filter(|_| self.channels.iter().all(is_read));
+        tokio::select! {
+            pipes = stdout.poller.ready(), if is_read(stdout) => Ready::Pipes(Stream::Stdout, pipes),
+            pipes = stderr.poller.ready(), if is_read(stderr) => Ready::Pipes(Stream::Stderr, pipes),
+            Some(written) = written => Ready::Written(written),
+            () = crate::clock::at(due) => Ready::PromptsDue,
+        }
+    }
+
+    pub(super) fn serve(&mut self, ready: Ready) -> Result<(), Trouble> {
+        match ready {
+            Ready::Pipes(stream, mut pipes) => {
+                let resume_at = self.channels[stream as usize].resume_at;
+                pipes.sort_unstable_by_key(|&index| (index < resume_at, index));
+                for index in pipes {
+                    if self.channels[stream as usize].credit.available() {
+                        self.read(stream, index);
+                        self.channels[stream as usize].resume_at = index + 1;
+                    }
+                }
+            }
+            Ready::Written((stream, cost, result)) => {
+                self.refund(stream, cost);
+                self.files.iter_mut().for_each(|files| files.unwritten -= 1);
+                return result;
+            }
+            Ready::PromptsDue => self.show_prompts(),
+        }
+        Ok(())
+    }
+
+    /// Sends on what the pipes still hold, as far as credit goes. Returns whether that was all.
+    pub(super) fn drain(&mut self) -> bool {
+        if !std::mem::replace(&mut self.draining, true) {
+            let pipes = self
+                .channels
+                .iter_mut()
+                .flat_map(|channel| &mut channel.pipes);
+            pipes
+                .flatten()
+                .for_each(|pipe| pipe.limit = pipe.total + MOST_IN_A_PIPE);
+        }
+        let mut is_drained = true;
+        for stream in Stream::BOTH {
+            for index in 0..self.channels[stream as usize].pipes.len() {
+                while let channel = &self.channels[stream as usize]
+                    && channel.pipes[index].is_some()
+                {
+                    if !channel.credit.available() {
+                        is_drained = false;
+                        break;
+                    }
+                    self.read(stream, index);
+                }
+            }
+        }
+        is_drained && self.files.as_ref().is_none_or(|files| files.unwritten == 0)
+    }
+
+    fn read(&mut self, stream: Stream, index: usize) {
+        let Some(mut pipe) = self.channels[stream as usize].pipes[index].take() else {
+            return;
+        };
+        let read = match nix::unistd::read(&pipe.fd, &mut self.buffer) {
+            Err(Errno::EAGAIN | Errno::EINTR) if !self.draining => None,
+            // A terminal that nobody has open any more gives an error instead of end-of-file.
+            read => Some(read.unwrap_or(0)),
+        };
+        let bytes = &self.buffer[..read.unwrap_or(0)];
+        if stream == Stream::Stderr
+            && pipe.total < clues::SEARCHED
+            && let Some(clue) = clues::find(bytes)
+        {
+            self.reporter
+                .send(Report::Clue(self.reporter.host, pipe.rank, clue));
+        }
+        pipe.total += bytes.len();
+        if bytes.len() >= PIPE_SIZES.0 && !pipe.is_large && self.large_pipes < LARGE_PIPES {
+            (pipe.is_large, self.large_pipes) = (true, self.large_pipes + 1);
+            let _ = fcntl(&pipe.fd, FcntlArg::F_SETPIPE_SZ(PIPE_SIZES.1 as i32));
+        }
+
+        let label = self.label(pipe.rank, stream);
+        let mut out =
+            match self.spec.world.size == 1 && label.is_empty() && self.reporter.job.world == 0 {
+                true => bytes.to_vec(),
+                false => pipe.lines.push(bytes, &label),
+            };
+        let rank = pipe.rank;
+        if read == Some(0) || pipe.total >= pipe.limit {
+            out.extend(pipe.lines.finish(&label));
+            self.channels[stream as usize].poller.remove(&pipe.fd);
+        } else {
+            let is_prompt = self.spec.on_terminal && pipe.lines.has_partial();
+            let due = pipe.due.filter(|_| out.is_empty());
+            pipe.due = is_prompt.then(|| due.unwrap_or_else(|| Instant::now() + PROMPT_PAUSE));
+            self.prompts_due = self.prompts_due.or(pipe.due);
+            self.channels[stream as usize].pipes[index] = Some(pipe);
+        }
+        self.send(stream, index, rank, out);
+    }
+
+    fn show_prompts(&mut self) {
+        let now = Instant::now();
+        self.prompts_due = None;
+        for stream in Stream::BOTH {
+            for index in 0..self.channels[stream as usize].pipes.len() {
+                let Some(mut pipe) = self.channels[stream as usize].pipes[index].take() else {
+                    continue;
+                };
+                if pipe.due.take_if(|due| *due <= now).is_some() {
+                    let out = pipe.lines.flush(&self.label(pipe.rank, stream));
+                    self.send(stream, index, pipe.rank, out);
+                }
+                self.prompts_due = self.prompts_due.into_iter().chain(pipe.due).min();
+                self.channels[stream as usize].pipes[index] = Some(pipe);
+            }
+        }
+    }
+
+    fn label(&self, rank: u32, stream: Stream) -> Vec<u8> {
+        let mut label = Vec::new();
+        if let Some(pattern) = &self.spec.label {
+            let fields = fields(&self.spec, &self.reporter, self.host, rank, stream);
+            pattern::fill(pattern.as_bytes(), fields, &mut label);
+        }
+        label
+    }
+
+    fn send(&mut self, stream: Stream, index: usize, rank: u32, bytes: Vec<u8>) {
+        if bytes.is_empty() {
+            return;
+        }
+        let channel = &mut self.channels[stream as usize];
+        channel.credit.spend(&bytes);
+        match (&mut self.files, channel.files.get(index)) {
+            (Some(files), Some(file)) => files.write(file, stream, bytes),
+            _ => self.reporter.send(Report::Output {
+                rank,
+                stream,
+                bytes: bytes.into(),
+            }),
+        }
+    }
+}
+
+fn fields<'a>(
+    spec: &'a JobSpec,
+    reporter: &Reporter,
+    host: usize,
+    rank: u32,
+    stream: Stream,
+) -> Fields<'a> {
+    Fields {
+        rank,
+        host: &spec.hosts[host].1,
+        host_number: host,
+        world: reporter.job.world,
+        stream,
+    }
+}

@@ -1,0 +1,97 @@
+//! Patterns for labels and file names: `%r` rank, `%h` host, `%p` host's number, `%g` world's
+//! number, `%s` stream, `%t` time in UTC, `%%` a percent sign. Anything else stands for itself.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use crate::wire::Stream;
+
+/// What a pattern's fields stand for.
+#[derive(Clone, Copy)]
+pub(crate) struct Fields<'a> {
+    pub(crate) rank: u32,
+    pub(crate) host: &'a str,
+    pub(crate) host_number: usize,
+    pub(crate) world: u32,
+    pub(crate) stream: Stream,
+}
+
+/// Appends `pattern` to `out`, with its fields filled in.
+pub(crate) fn fill(mut pattern: &[u8], fields: Fields<'_>, out: &mut Vec<u8>) {
+    while let [byte, rest @ ..] = pattern {
+        pattern = rest.get(1..).unwrap_or_default();
+        // Writing to a vector cannot fail.
+        let _ = match (byte, rest.first()) {
+            (b'%', Some(b'r')) => write!(out, "{}", fields.rank),
+            (b'%', Some(b'h')) => write!(out, "{}", fields.host),
+            (b'%', Some(b'p')) => write!(out, "{}", fields.host_number),
+            (b'%', Some(b'g')) => write!(out, "{}", fields.world),
+            (b'%', Some(b's')) => write!(out, "{}", fields.stream.name()),
+            (b'%', Some(b't')) => write!(
+                out,
+                "{}",
+                humantime::format_rfc3339_millis(SystemTime::now())
+            ),
+            (b'%', Some(b'%')) => out.write_all(b"%"),
+            _ => {
+                pattern = rest;
+                out.write_all(&[*byte])
+            }
+        };
+    }
+}
+
+/// The file that a pattern names, if it is the same one for every rank and host.
+pub fn single_file(pattern: &OsStr, stream: Stream) -> Option<PathBuf> {
+    let mut bytes = pattern.as_encoded_bytes().iter();
+    while bytes.any(|&byte| byte == b'%') {
+        if matches!(bytes.next(), Some(b'r' | b'h' | b'p')) {
+            return None;
+        }
+    }
+    Some(file_name(
+        pattern,
+        Fields {
+            rank: 0,
+            host: "",
+            host_number: 0,
+            world: 0,
+            stream,
+        },
+    ))
+}
+
+pub(crate) fn file_name(pattern: &OsStr, fields: Fields<'_>) -> PathBuf {
+    let mut name = Vec::new();
+    fill(pattern.as_encoded_bytes(), fields, &mut name);
+    OsString::from_vec(name).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_are_filled_and_other_text_stays() {
+        let fields = Fields {
+            rank: 7,
+            host: "n%r",
+            host_number: 2,
+            world: 1,
+            stream: Stream::Stderr,
+        };
+        let mut out = Vec::new();
+        fill(b"%h/%r %p.%g %s 100%% %%r %x %", fields, &mut out);
+        assert_eq!(out, b"n%r/7 2.1 stderr 100% %r %x %");
+    }
+
+    #[test]
+    fn an_escaped_percent_sign_names_no_rank() {
+        let single = |pattern: &str| single_file(pattern.as_ref(), Stream::Stdout);
+        assert_eq!((single("out.%r"), single("%%%h")), (None, None));
+        assert_eq!(single("%s.%%r%"), Some("stdout.%r%".into()));
+    }
+}

@@ -1,0 +1,65 @@
+//! The ranks of one job on this host: who they are, and where each stands.
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+
+use crate::wire::{HostId, JobSpec, Phase};
+
+/// One rank on this host.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rank {
+    pub(crate) number: u32,
+    pub(crate) program: u32,
+    /// Set while it runs. It also names the rank's process group.
+    pub(crate) pid: Option<Pid>,
+    pub(crate) phase: Phase,
+}
+
+impl Rank {
+    /// Signals the rank's process group, as a terminal would, so that a wrapper script's children
+    /// hear it too.
+    pub(crate) fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.pid
+            && (killpg(pid, signal).is_err() || signal == Signal::SIGKILL)
+        {
+            // The rank may have moved to another group.
+            let _ = kill(pid, signal);
+        }
+    }
+}
+
+/// The ranks on this host in rank order, so that a rank's index is its local rank.
+#[derive(Clone, Debug)]
+pub(crate) struct Roster {
+    /// This host's index among the job's.
+    pub(crate) host: usize,
+    pub(crate) ranks: Vec<Rank>,
+}
+
+impl Roster {
+    pub(crate) fn new(spec: &JobSpec, host: HostId) -> Option<Self> {
+        let host = spec.hosts.iter().position(|(id, _)| *id == host)?;
+        let here = spec
+            .numbered_runs()
+            .filter(|(_, run)| run.host as usize == host);
+        let ranks = here.flat_map(|(first, run)| {
+            (first..first.saturating_add(run.count)).map(|number| Rank {
+                number,
+                program: run.program,
+                pid: None,
+                phase: Phase::BeforeInit,
+            })
+        });
+        let ranks: Vec<_> = ranks.collect();
+        (!ranks.is_empty()).then_some(Self { host, ranks })
+    }
+
+    pub(crate) fn find(&mut self, number: u32) -> Option<&mut Rank> {
+        let index = self.ranks.binary_search_by_key(&number, |rank| rank.number);
+        self.ranks.get_mut(index.ok()?)
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        self.ranks.iter().for_each(|rank| rank.signal(signal));
+    }
+}

@@ -1,0 +1,49 @@
+//! A descriptor that the runtime watches for reading.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Owns something that owns a descriptor, and keeps that registered with the runtime.
+#[derive(Debug)]
+pub struct Readable<T: AsFd>(AsyncFd<Held<T>>);
+
+#[derive(Debug)]
+struct Held<T>(T);
+
+impl<T: AsFd> AsRawFd for Held<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+}
+
+impl<T: AsFd> Readable<T> {
+    /// `source` must always lend the same descriptor, as every owner of one does.
+    pub fn new(source: T) -> io::Result<Self> {
+        // SAFETY: `source` keeps its descriptor open while it lives, and only shared references
+        // to it are given out, so the descriptor cannot be replaced.
+        let registered =
+            unsafe { AsyncFd::register_with_interest(Held(source), Interest::READABLE) };
+        Ok(Self(registered?))
+    }
+
+    /// The source.
+    pub fn get(&self) -> &T {
+        &self.0.get_ref().0
+    }
+
+    /// Calls `read` whenever the descriptor may be readable, until it gives something.
+    pub async fn next<R>(&self, mut read: impl FnMut(&T) -> Option<R>) -> R {
+        while let Ok(mut guard) = self.0.readable().await {
+            match read(self.get()) {
+                Some(result) => return result,
+                None => guard.clear_ready(),
+            }
+        }
+        // The runtime is shutting down.
+        std::future::pending().await
+    }
+}

@@ -1,0 +1,257 @@
+//! The dispatcher of one node: it owns the relay and the links, and orders all their events.
+//!
+//! Silence is counted in ticks of this task's own timer, which does not tick while the process is
+//! stopped. So a job that is suspended as a whole finds its links alive when it wakes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use super::child::{Child, News};
+use super::{Action, Branch, LinkId, Relay};
+use crate::bootstrap::Starter;
+use crate::clock;
+use crate::mailbox::{Ends, Inbox, Mailbox, mailbox};
+use crate::ranks::Host;
+use crate::wire::codec::{self, Frame};
+use crate::wire::{Down, HostId, LinkFailure, Settings, Target, Up};
+
+/// The link timeout is this many ticks long. A link that is silent for all but one of them is
+/// dead, which leaves the last for ending the job.
+const TICKS: u32 = 10;
+/// How long an inner node tries a host. If hosts cannot reach each other, the root takes over.
+const INNER_START_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long children get to close their links before their starters are killed.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+
+struct ChildLink {
+    host: HostId,
+    joined: bool,
+    silent_ticks: u32,
+    outbox: Mailbox<Frame>,
+    hang_up: Option<oneshot::Sender<LinkFailure>>,
+}
+
+/// One node of the tree.
+pub struct Node<P> {
+    settings: Arc<Settings>,
+    starter: Arc<Starter>,
+    to_parent: P,
+    /// The ranks on this node's host. The root has none: its host is one of its children.
+    host: Option<Host>,
+    relay: Relay,
+    children: HashMap<LinkId, ChildLink>,
+    next_link: LinkId,
+    news: Ends<(LinkId, News)>,
+    parent_silent_ticks: u32,
+    suspended: bool,
+}
+
+impl<P: FnMut(Up)> Node<P> {
+    /// The root of a tree, which hands what comes up to `to_parent`.
+    pub fn root(starter: Starter, to_parent: P) -> Self {
+        Self {
+            settings: starter.settings().clone(),
+            starter: Arc::new(starter),
+            to_parent,
+            host: None,
+            relay: Relay::default(),
+            children: HashMap::new(),
+            next_link: 0,
+            news: mailbox(),
+            parent_silent_ticks: 0,
+            suspended: false,
+        }
+    }
+
+    /// A node with ranks of its own.
+    pub(crate) fn proxy(starter: Starter, host: Host, to_parent: P) -> Self {
+        let mut node = Self::root(starter, to_parent);
+        node.relay.add_hosts(Branch::Here, [host.target().id]);
+        node.host = Some(host);
+        node
+    }
+
+    /// Serves until the parent says to shut down or is gone. Returns whether processes that ranks
+    /// left behind must be ended.
+    pub async fn run(mut self, mut from_parent: Inbox<Down>) -> bool {
+        let period = (self.settings.link_timeout / TICKS)
+            .clamp(Duration::from_millis(10), Duration::from_secs(86_400));
+        let mut ticks = tokio::time::interval_at(Instant::now() + period, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let sweep = loop {
+            tokio::select! {
+                message = from_parent.recv() => match message {
+                    Some(Down::Shutdown { sweep }) => break sweep,
+                    Some(message) => self.handle_down(message),
+                    None => return true,
+                },
+                Some((link, news)) = self.news.1.recv() => self.handle_news(link, news),
+                up = Host::next(&mut self.host) => self.relay.handle_up(Branch::Here, up),
+                _ = ticks.tick() => if !self.tick() {
+                    tracing::warn!("the parent has gone silent");
+                    return true;
+                },
+            }
+            while let Some(action) = self.relay.poll_action() {
+                self.act(action);
+            }
+        };
+        self.shut_down(sweep).await;
+        sweep
+    }
+
+    fn handle_down(&mut self, message: Down) {
+        self.parent_silent_ticks = 0;
+        match message {
+            Down::Order { job, to, order } => self.relay.handle_order(job, to, order),
+            Down::Adopt { hosts, fan_out } => self.adopt(hosts, fan_out),
+            Down::Suspended(suspended) => {
+                self.suspended = suspended;
+                self.broadcast(Down::Suspended(suspended));
+            }
+            Down::Ping | Down::Hello { .. } | Down::Shutdown { .. } => {}
+        }
+    }
+
+    fn adopt(&mut self, hosts: Vec<Target>, fan_out: u32) {
+        let mut start_timeout = self.settings.start_timeout;
+        if let Some(host) = &self.host {
+            host.note_children();
+            start_timeout = start_timeout.min(INNER_START_TIMEOUT);
+        }
+        for (host, behind) in super::split(hosts, fan_out) {
+            let link = self.next_link;
+            self.next_link += 1;
+            let ids = behind.iter().chain([&host]).map(|target| target.id);
+            self.relay.add_hosts(Branch::Child(link), ids);
+
+            let (frames, outbox) = mailbox();
+            frames.post(codec::encode(Down::Hello {
+                host: host.clone(),
+                settings: self.settings.clone(),
+            }));
+            if !behind.is_empty() {
+                frames.post(codec::encode(Down::Adopt {
+                    hosts: behind,
+                    fan_out: self.settings.fan_out,
+                }));
+            }
+            let (hang_up, hung_up) = oneshot::channel();
+            let child = ChildLink {
+                host: host.id,
+                joined: false,
+                silent_ticks: 0,
+                outbox: frames,
+                hang_up: Some(hang_up),
+            };
+            self.children.insert(link, child);
+            let task = Child {
+                link,
+                host,
+                starter: self.starter.clone(),
+                start_timeout,
+                outbox,
+                news: self.news.0.clone(),
+            };
+            tokio::spawn(task.run(hung_up));
+        }
+    }
+
+    fn handle_news(&mut self, link: LinkId, news: News) {
+        let Some(child) = self.children.get_mut(&link) else {
+            return;
+        };
+        child.silent_ticks = 0;
+        match news {
+            News::Joined => {
+                child.joined = true;
+                self.relay
+                    .handle_up(Branch::Child(link), Up::Joined(child.host));
+            }
+            News::Message(message) => self.relay.handle_up(Branch::Child(link), message),
+            News::Failed(cause) => {
+                self.relay
+                    .handle_failure(link, child.host, child.joined, cause);
+                self.children.remove(&link);
+            }
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Up(message) => (self.to_parent)(message),
+            Action::Down(branches, message) => {
+                let mut frame = None;
+                for branch in branches {
+                    match (branch, &mut self.host, &message) {
+                        (Branch::Child(link), ..) => {
+                            let frame = frame.get_or_insert_with(|| codec::encode(message.clone()));
+                            if let Some(child) = self.children.get(&link) {
+                                child.outbox.post(frame.clone());
+                            }
+                        }
+                        (Branch::Here, Some(host), Down::Order { job, order, .. }) => {
+                            host.handle_order(*job, order.clone());
+                        }
+                        (Branch::Here, ..) => {}
+                    }
+                }
+            }
+        }
+    }
+
+    fn broadcast(&self, message: Down) {
+        let frame = codec::encode(message);
+        for child in self.children.values() {
+            child.outbox.post(frame.clone());
+        }
+    }
+
+    /// Sends signs of life and hangs up on silent children. Returns whether the parent lives.
+    fn tick(&mut self) -> bool {
+        self.broadcast(Down::Ping);
+        (self.to_parent)(Up::Ping);
+        for child in self.children.values_mut().filter(|child| child.joined) {
+            child.silent_ticks += 1;
+            if let Some(hang_up) = child.hang_up.take_if(|_| child.silent_ticks >= TICKS - 1) {
+                let _ = hang_up.send(LinkFailure::Silent {
+                    after: self.settings.link_timeout,
+                    said: String::new(),
+                });
+            }
+        }
+        // On the launcher's own host, the kernel closes the link if the launcher dies.
+        let remote = self.host.as_ref().is_some_and(|host| !host.target().local);
+        self.parent_silent_ticks += u32::from(remote && !self.suspended);
+        self.parent_silent_ticks < TICKS - 1
+    }
+
+    /// Tells the children to go, and waits until every starter has ended.
+    async fn shut_down(&mut self, sweep: bool) {
+        self.broadcast(Down::Shutdown { sweep });
+        for child in self.children.values_mut().filter(|child| !child.joined) {
+            child.hang_up = None;
+        }
+        if clock::within(SHUTDOWN_TIMEOUT, self.children_gone())
+            .await
+            .is_none()
+        {
+            self.children
+                .values_mut()
+                .for_each(|child| child.hang_up = None);
+            self.children_gone().await;
+        }
+    }
+
+    async fn children_gone(&mut self) {
+        while !self.children.is_empty() {
+            if let Some((link, News::Failed(_))) = self.news.1.recv().await {
+                self.children.remove(&link);
+            }
+        }
+    }
+}

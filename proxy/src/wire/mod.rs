@@ -1,0 +1,210 @@
+//! What the nodes of the tree say to each other.
+//!
+//! [`Down`] travels away from the launcher and [`Up`] towards it. A link keeps the order of its
+//! messages. Output and standard input are paid for with credit; everything else is exempt, and is
+//! bounded by the number of ranks.
+
+pub mod codec;
+mod job;
+mod report;
+mod tree;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub use job::*;
+pub use report::*;
+pub use tree::*;
+
+/// A host's number among the hosts of one tree.
+pub type HostId = u32;
+
+/// Names one `MPI_COMM_WORLD` among all that a tree serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct JobId {
+    /// The launch that owns it.
+    pub launch: u32,
+    /// 0 for the ranks that the user started; each spawn adds one.
+    pub world: u32,
+}
+
+/// One of a rank's two output streams. Each has its own credit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Stream {
+    /// Standard output.
+    Stdout = 0,
+    /// Standard error.
+    Stderr = 1,
+}
+
+impl Stream {
+    /// Both streams, in the order of their indices.
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+
+    /// `stdout` or `stderr`.
+    pub fn name(self) -> &'static str {
+        ["stdout", "stderr"][self as usize]
+    }
+}
+
+/// A message from a parent to a child.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Down {
+    /// The first message on a link.
+    Hello {
+        /// Who the child is.
+        host: Target,
+        /// How the whole tree works.
+        settings: Arc<Settings>,
+    },
+    /// Start proxies on these hosts.
+    Adopt {
+        /// The hosts.
+        hosts: Vec<Target>,
+        /// How many of them the receiver starts itself; those start the rest.
+        fan_out: u32,
+    },
+    /// Something for one job to do.
+    Order {
+        /// The job.
+        job: JobId,
+        /// The one host that it is for, or else all of the job's.
+        to: Option<HostId>,
+        /// What to do.
+        order: Order,
+    },
+    /// The launcher is about to stop, or runs again. Its silence between the two is no fault.
+    Suspended(bool),
+    /// A sign of life.
+    Ping,
+    /// The last message on a link. A link that closes without it counts as `sweep: true`.
+    Shutdown {
+        /// Whether to end the daemons that ranks left behind.
+        sweep: bool,
+    },
+}
+
+/// A message from a child to its parent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Up {
+    /// This host's proxy has answered, and orders can reach it.
+    Joined(HostId),
+    /// This host's proxy could not be started.
+    Unreachable {
+        /// The host.
+        host: HostId,
+        /// The hosts that it was to start, which nobody has tried.
+        behind: Vec<HostId>,
+        /// Why.
+        cause: LinkFailure,
+    },
+    /// The link to a host that had joined is gone.
+    Lost {
+        /// The host.
+        host: HostId,
+        /// The hosts that were, or were to be, reached through it.
+        behind: Vec<HostId>,
+        /// Why.
+        cause: LinkFailure,
+    },
+    /// News of one job.
+    Report {
+        /// The job.
+        job: JobId,
+        /// The news.
+        report: Report,
+    },
+    /// A sign of life.
+    Ping,
+}
+
+/// Something for a job to do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// Opens the job. Every host answers with [`Report::Done`] in the end.
+    Start {
+        /// The job's hosts, sorted.
+        hosts: Arc<[HostId]>,
+        /// What they are to do.
+        task: Task,
+    },
+    /// Starts the ranks of a job that was told to [`hold`](JobSpec::hold).
+    Go,
+    /// A piece of a fence's result.
+    Fence(FencePiece),
+    /// Sends a signal to the ranks, and nothing more.
+    Signal(i32),
+    /// Stops the ranks. Answered with [`Report::Stopped`].
+    Stop,
+    /// Sends the ranks a signal that asks them to end, and starts no more of them.
+    Terminate(i32),
+    /// Ends what is left of the job.
+    End(Ending),
+    /// Bytes for the ranks that read standard input. None at all means end-of-file.
+    Stdin(#[serde(skip)] Bytes),
+    /// Allows this much more output.
+    Credit(Stream, u32),
+    /// The answer to a [`Report::Request`].
+    Answer(rankrun_pmi::RequestId, rankrun_pmi::Answer),
+}
+
+/// What the hosts of a job are to do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Task {
+    /// Run ranks.
+    Run(Arc<JobSpec>),
+    /// Answer with [`Report::Cores`].
+    CountCores(Arc<rankrun_pinning::Request>),
+}
+
+/// Part of the data of a fence, on its way up or down.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FencePiece {
+    /// Whole chunks from any number of hosts, joined.
+    #[serde(skip)]
+    pub data: Bytes,
+    /// Going up: all ranks below are in the fence. Going down: release the ranks.
+    pub last: bool,
+}
+
+impl FencePiece {
+    /// Turns the chunks of one fence into its pieces. There is always a last one.
+    pub fn from_chunks(chunks: Vec<Bytes>) -> impl Iterator<Item = Self> {
+        let count = chunks.len().max(1);
+        let mut chunks = chunks.into_iter();
+        (1..=count).map(move |number| Self {
+            data: chunks.next().unwrap_or_default(),
+            last: number == count,
+        })
+    }
+}
+
+/// How a host deals with the processes that remain of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    /// Which get time to finish. The rest are killed.
+    pub wait_for: WaitFor,
+    /// Whether processes that left the session stay running.
+    pub spare_daemons: bool,
+}
+
+impl Ending {
+    /// Kills everything now.
+    pub const KILL: Self = Self {
+        wait_for: WaitFor::Nothing,
+        spare_daemons: false,
+    };
+}
+
+/// The processes that get time to finish once the ranks are gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WaitFor {
+    /// All but daemons.
+    Leftovers,
+    /// Those that are acting on this signal, such as a program whose wrapper script died of it.
+    Handlers(i32),
+    /// None, and no rank either.
+    Nothing,
+}

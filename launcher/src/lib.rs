@@ -1,4 +1,63 @@
-//! An MPI process manager: a replacement for mpirun, and a library for other launchers.
+//! An MPI process manager: a replacement for `mpirun`, and a library for other launchers.
+//!
+//! A [`Job`] is built like a [`std::process::Command`], and runs on a tokio runtime:
+//!
+//! ```standalone_crate
+//! use rankrun::{Event, Job};
+//!
+//! fn main() -> std::io::Result<()> {
+//!     // This executable is also the proxy that runs on each host.
+//!     rankrun::serve_if_proxy();
+//!     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+//!         let mut job = Job::new("sh").args(["-c", "echo $PMI_RANK"]).ranks(2).spawn();
+//!         let mut lines = Vec::new();
+//!         while let Some(event) = job.next_event().await {
+//!             if let Event::Output { bytes, .. } = event {
+//!                 lines.push(bytes);
+//!             }
+//!         }
+//!         lines.sort();
+//!         assert_eq!(lines, ["0\n", "1\n"]);
+//!         assert!(job.wait().await.success());
+//!     });
+//!     Ok(())
+//! }
+//! ```
+//!
+//! The library installs no signal handler, prints nothing, never exits, and reaps only its own
+//! children.
 
+mod caller;
+mod environment;
+mod event;
 pub mod hosts;
+mod job;
+mod launch;
+mod launcher;
+mod outcome;
 pub mod placement;
+mod plan;
+mod pool;
+mod program;
+mod running;
+mod stdio;
+
+pub use rankrun_pinning as pinning;
+pub use rankrun_proxy::bootstrap::LocalProxy;
+#[cfg(feature = "cli")]
+pub use rankrun_proxy::log_to_stderr;
+pub use rankrun_proxy::process::keeper::OWN_FAILURE;
+pub use rankrun_proxy::wire::{Clue, LinkFailure, Phase, Status, Stream, Trouble, Usage};
+pub use rankrun_proxy::{make_room_for_descriptors, serve_if_proxy};
+
+pub use self::event::{Event, Notice, RankExit};
+pub use self::job::Job;
+pub use self::launch::control::MAX_FENCE_BYTES;
+pub use self::launch::spec::MAX_RANKS_PER_HOST;
+pub use self::launcher::{Bootstrap, Launcher, UnknownBootstrap};
+pub use self::outcome::{BAD_USAGE, Failure, Outcome};
+pub use self::plan::Plan;
+pub use self::pool::Pool;
+pub use self::program::{Inherit, Program};
+pub use self::running::{Controller, RunningJob};
+pub use self::stdio::{Input, InputRanks, Output, Sink};

@@ -1,0 +1,106 @@
+//! The `rankrun` command: a client of the library, which turns its events into messages.
+
+mod args;
+mod preview;
+mod signals;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use rankrun::{BAD_USAGE, Event, Failure, LocalProxy, OWN_FAILURE, Sink};
+use tracing::Level;
+
+use self::args::{Format, Invocation, Launch};
+use self::signals::Signals;
+
+/// How long the last messages wait for a standard error that nobody reads.
+const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(1);
+
+fn main() -> ExitCode {
+    rankrun::serve_if_proxy();
+    // This host's proxy gets ready on another core while the command line is read.
+    #[allow(unsafe_code)]
+    // SAFETY: no thread has been started yet.
+    let local_proxy = unsafe { LocalProxy::fork() };
+    let result = match args::parse(std::env::args_os().skip(1)) {
+        Ok(Invocation::Launch(launch)) => local_proxy.and_then(|proxy| start(*launch, proxy)),
+        Ok(Invocation::Print(text)) => io::stdout().write_all(&text).map(|()| 0),
+        Err(error) => Ok(complain(error, BAD_USAGE)),
+    };
+    ExitCode::from(match result {
+        Ok(code) => code,
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => 0,
+        Err(error) => complain(error, OWN_FAILURE),
+    })
+}
+
+fn message(text: impl Display) -> String {
+    format!("rankrun: {text}\n")
+}
+
+/// Prints a message while no job writes to standard error, and passes on `code`.
+fn complain(text: impl Display, code: u8) -> u8 {
+    let _ = io::stderr().write_all(message(text).as_bytes());
+    code
+}
+
+fn start(mut launch: Launch, local_proxy: LocalProxy) -> io::Result<u8> {
+    let by_flag = [None, Some(Level::INFO), Some(Level::DEBUG)].get(usize::from(launch.verbosity));
+    let by_variable = || std::env::var("RANKRUN_LOG").ok()?.parse().ok();
+    if let Some(level) = by_flag.map_or(Some(Level::TRACE), |level| level.or_else(by_variable)) {
+        rankrun::log_to_stderr(level);
+    }
+    for notice in &launch.notices {
+        complain(notice, 0);
+    }
+    launch.job.launcher_mut().local_proxy(local_proxy);
+    // The job has noted the caller's limits by now.
+    rankrun::make_room_for_descriptors();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    match launch.dry_run {
+        Some(format) => runtime.block_on(dry_run(&launch, format)),
+        None => runtime.block_on(run(&launch, Signals::block(&launch.job)?)),
+    }
+}
+
+async fn dry_run(launch: &Launch, format: Format) -> io::Result<u8> {
+    let plan = match launch.job.plan().await {
+        Ok(plan) => plan,
+        Err(failure) => return Ok(complain(&failure, failure.code())),
+    };
+    let mut stdout = io::BufWriter::new(io::stdout().lock());
+    preview::dry_run(&mut stdout, &launch.job, &plan, format)?;
+    stdout.flush().map(|()| 0)
+}
+
+async fn run(launch: &Launch, signals: Signals) -> io::Result<u8> {
+    let mut job = launch.job.spawn();
+    tokio::spawn(signals.relay(job.controller()));
+    // Messages queue behind the ranks' output, and so never land inside one of its lines.
+    let mut last_message = None;
+    while let Some(event) = job.next_event().await {
+        let text = match event {
+            Event::Placed(placement) if launch.print_rank_map => {
+                drop(Sink::stdout().write(preview::rank_map(&placement)));
+                continue;
+            }
+            // As for any command in a pipeline, this is an ordinary way to end.
+            Event::Failed(Failure::BrokenPipe(_)) => continue,
+            Event::Failed(failure) => message(failure),
+            Event::Notice(notice) => message(notice),
+            _ => continue,
+        };
+        last_message = Some(Sink::stderr().write(text));
+    }
+    if launch.print_rank_map {
+        let _ = tokio::time::timeout(LAST_WORDS_TIMEOUT, Sink::stdout().write("")).await;
+    }
+    if let Some(written) = last_message {
+        let _ = tokio::time::timeout(LAST_WORDS_TIMEOUT, written).await;
+    }
+    Ok(job.wait().await.code())
+}

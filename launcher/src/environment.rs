@@ -1,0 +1,115 @@
+//! Which variables go to the ranks, and which each host keeps for itself.
+
+use std::ffi::OsStr;
+
+use rankrun_proxy::process::lookup::DEFAULT_PATH;
+use rankrun_proxy::wire::{Environment, Patterns, Variables};
+
+use crate::{Inherit, Job};
+
+/// What describes a host or a login on it, and would be wrong on another.
+const HOSTS_OWN: [&str; 21] = [
+    "HOSTNAME",
+    "HOST",
+    "SSH_*",
+    "DISPLAY",
+    "XAUTHORITY",
+    "KRB5CCNAME",
+    "XDG_RUNTIME_DIR",
+    "XDG_SESSION_*",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "PBS_TASKNUM",
+    "PBS_NODENUM",
+    "PBS_VNODENUM",
+    "PBS_MOMPORT",
+    "SLURM_NODEID",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    "SLURM_GTIDS",
+    "SLURM_TASK_PID",
+    "SLURM_TOPOLOGY_ADDR*",
+    "SLURMD_NODENAME",
+    "LSF_PM_TASKID",
+];
+
+/// Inside an allocation, the scheduler grants each host its own GPUs.
+const GPU_LISTS: [&str; 7] = [
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+    "SLURM_JOB_GPUS",
+    "SLURM_STEP_GPUS",
+];
+
+/// What every login has, whatever the filter.
+const LOGIN: [&str; 4] = ["HOME", "USER", "LOGNAME", "SHELL"];
+
+/// What a list of names never withholds. A rank without these cannot load its library, or is set
+/// up unlike its peers, and the job hangs.
+const SEARCH_PATHS: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
+const MPI_SETTINGS: [&str; 23] = [
+    "I_MPI_*",
+    "MPIR_*",
+    "MPICH_*",
+    "MV2_*",
+    "MVP_*",
+    "OMPI_MCA_*",
+    "OPAL_*",
+    "PMIX_MCA_*",
+    "OMP_*",
+    "GOMP_*",
+    "KMP_*",
+    "MKL_*",
+    "FI_*",
+    "OFI_*",
+    "UCX_*",
+    "UCC_*",
+    "HCOLL_*",
+    "PSM_*",
+    "PSM2_*",
+    "PSM3_*",
+    "IPATH_*",
+    "MLX5_*",
+    "NCCL_*",
+];
+
+/// The environment of the ranks that `inherit` applies to.
+pub(crate) fn layers(job: &Job, inherit: &Inherit) -> Environment {
+    let mut keep = HOSTS_OWN.to_vec();
+    if job.allocation.is_some() {
+        keep.extend(GPU_LISTS);
+    }
+    let callers = |wanted: &dyn Fn(&OsStr) -> bool| -> Variables {
+        let variables = job.caller.variables.iter();
+        variables
+            .filter(|(name, _)| wanted(name))
+            .cloned()
+            .collect()
+    };
+    let is_hosts_own = |name: &OsStr| Patterns::any_match(&keep, name);
+    let forwarded = callers(&|name| match inherit {
+        Inherit::All => !is_hosts_own(name),
+        Inherit::Only(names) => {
+            let is_needed = Patterns::any_match(&SEARCH_PATHS, name)
+                || Patterns::any_match(&MPI_SETTINGS, name);
+            is_needed || names.iter().any(|listed| listed == name) && !is_hosts_own(name)
+        }
+        Inherit::Nothing => false,
+    });
+    let callers_own = callers(&is_hosts_own);
+    let mut fallback = Vec::new();
+    if *inherit != Inherit::All {
+        // A proxy that a scheduler started has had no login, and may lack these.
+        fallback = callers(&|name| Patterns::any_match(&LOGIN, name));
+        fallback.push(("PATH".into(), DEFAULT_PATH.into()));
+        keep.extend(LOGIN);
+    }
+    Environment {
+        fallback,
+        keep: Patterns(keep.into_iter().map(String::from).collect()),
+        callers_own,
+        forwarded,
+    }
+}

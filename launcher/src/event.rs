@@ -1,0 +1,137 @@
+//! What a running job tells its owner.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rankrun_proxy::wire::{Phase, Status, Stream, Usage};
+
+use crate::hosts::fold;
+use crate::placement::Placement;
+use crate::{Failure, Outcome};
+
+/// Something that has happened in a job.
+///
+/// A `world` is 0 for the ranks that the job started with. Each `MPI_Comm_spawn` makes another,
+/// whose ranks count from 0 again.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// Every host has answered, and the ranks are about to start there.
+    Placed(Arc<Placement>),
+    /// A rank has started.
+    Started {
+        /// Its world.
+        world: u32,
+        /// The rank.
+        rank: u32,
+        /// Its host.
+        host: Arc<str>,
+        /// Its process id there.
+        pid: u32,
+    },
+    /// A rank has written whole lines. A job's only rank, unlabelled, may give any bytes.
+    Output {
+        /// Its world.
+        world: u32,
+        /// The rank.
+        rank: u32,
+        /// Which of its streams.
+        stream: Stream,
+        /// The lines.
+        bytes: Bytes,
+    },
+    /// A rank has ended. Some of its output may follow.
+    Exited(RankExit),
+    /// Something that the user should know, though the job goes on.
+    Notice(Notice),
+    /// Something has gone wrong. It is also listed in the outcome.
+    Failed(Failure),
+    /// The last event: no process of the job is left, and all its output was delivered.
+    Finished(Outcome),
+}
+
+/// How one rank ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RankExit {
+    /// Its world.
+    pub world: u32,
+    /// The rank.
+    pub rank: u32,
+    /// Its host.
+    pub host: Arc<str>,
+    /// Its status.
+    pub status: Status,
+    /// How far it had come.
+    pub phase: Phase,
+    /// What it used.
+    pub usage: Usage,
+}
+
+/// Something that the user should know, though the job goes on. It displays as one line.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// These hosts get ranks, but are not in the scheduler's allocation.
+    OutsideAllocation(Vec<String>),
+    /// The proxies of these hosts have not answered yet.
+    SlowHosts {
+        /// The hosts.
+        hosts: Vec<String>,
+        /// How long they have had.
+        waited: Duration,
+    },
+    /// A rank's MPI library found its PMI socket closed by a wrapper.
+    PmiSocketClosed {
+        /// The rank.
+        rank: u32,
+        /// Its host.
+        host: String,
+    },
+    /// Processes that ranks left behind were still running when the grace period ran out.
+    LeftoversKilled {
+        /// Their hosts.
+        hosts: Vec<String>,
+        /// Their names.
+        names: Vec<String>,
+    },
+    /// Output was dropped, because the job had to end and nobody read it.
+    OutputDropped,
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutsideAllocation(hosts) => {
+                write!(
+                    f,
+                    "running ranks on {}, outside the job's allocation",
+                    fold(hosts)
+                )
+            }
+            Self::SlowHosts { hosts, waited } => {
+                write!(
+                    f,
+                    "still waiting for {} after {} s",
+                    fold(hosts),
+                    waited.as_secs()
+                )
+            }
+            Self::PmiSocketClosed { rank, host } => write!(
+                f,
+                "rank {rank} on {host} cannot reach PMI, because a wrapper closed the socket it inherited; run with -pmi-port"
+            ),
+            Self::LeftoversKilled { hosts, names } => write!(
+                f,
+                "killed {} on {}: still running when the grace period after the last rank ran out; --grace sets it",
+                names.join(", "),
+                fold(hosts)
+            ),
+            Self::OutputDropped => {
+                f.write_str("dropped the rest of the output, which nobody was reading")
+            }
+        }
+    }
+}

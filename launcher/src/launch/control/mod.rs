@@ -1,0 +1,465 @@
+//! Decides what becomes of a job. No I/O: reports and the time go in, orders and events come out.
+//!
+//! A job only moves forward through its [`Stage`]s, and each has a deadline or an answer that must
+//! come, so every job ends. Its exit status is that of its first failure.
+
+mod world;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankrun_proxy::wire::{
+    Clue, Ending, FencePiece, HostId, JobSpec, Order, RankEnd, Report, Status, Task, WaitFor,
+};
+
+pub use self::world::MAX_FENCE_BYTES;
+use self::world::{Verdict, World};
+use crate::outcome::causes::Causes;
+use crate::pool::HostState;
+use crate::{Event, Failure, Notice, Outcome, RankExit};
+
+/// A scheduler signals the ranks and the launcher at about the same time. When a rank dies of such
+/// a signal, the launcher waits this long for its own, which would give the others their grace.
+const SIGNAL_LAG: Duration = Duration::from_millis(100);
+
+pub(crate) struct Rules {
+    pub(crate) grace: Duration,
+    pub(crate) time_limit: Option<Duration>,
+    pub(crate) abort_on_failure: Option<bool>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Order {
+        world: u32,
+        to: Option<HostId>,
+        order: Order,
+    },
+    Event(Event),
+    /// Every rank has obeyed [`Control::stop`].
+    Stopped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Running,
+    /// A rank died of a signal that asks to end; the rest are killed at this time.
+    Doomed(Duration),
+    /// The ranks were sent this signal, and are killed at this time.
+    Terminating(i32, Duration),
+    /// The ranks have ended by themselves. What they left running is killed at this time.
+    Finishing(Duration),
+    Killing,
+}
+
+pub(crate) struct Control {
+    rules: Rules,
+    /// By number.
+    worlds: Vec<World>,
+    stage: Stage,
+    was_told_to_end: bool,
+    causes: Causes,
+    exits: Vec<RankExit>,
+    /// The hosts and the names of leftovers that had to be killed.
+    killed: (Vec<String>, Vec<String>),
+    told_of_closed_socket: bool,
+    actions: VecDeque<Action>,
+}
+
+impl Control {
+    pub(crate) fn new(rules: Rules) -> Self {
+        Self {
+            rules,
+            worlds: Vec::new(),
+            stage: Stage::Running,
+            was_told_to_end: false,
+            causes: Causes::default(),
+            exits: Vec::new(),
+            killed: Default::default(),
+            told_of_closed_socket: false,
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// When [`handle_time`](Self::handle_time) must next be called.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        let stage = match self.stage {
+            Stage::Running => self.rules.time_limit,
+            Stage::Finishing(due) => {
+                Some(self.rules.time_limit.map_or(due, |limit| limit.min(due)))
+            }
+            Stage::Doomed(due) | Stage::Terminating(_, due) => Some(due),
+            Stage::Killing => None,
+        };
+        stage.into_iter().chain(self.causes.due()).min()
+    }
+
+    /// Whether every host has reported the end of every world.
+    pub(crate) fn is_done(&self) -> bool {
+        self.open_worlds().next().is_none()
+    }
+
+    pub(crate) fn open_worlds(&self) -> impl Iterator<Item = u32> {
+        (0..)
+            .zip(&self.worlds)
+            .filter(|(_, world)| !world.is_done)
+            .map(|(number, _)| number)
+    }
+
+    /// Whether a signal, the time limit or the owner wants the job gone.
+    pub(crate) fn was_told_to_end(&self) -> bool {
+        self.was_told_to_end
+    }
+
+    /// Starts one more world, and gives its number.
+    pub(crate) fn start_world(&mut self, spec: JobSpec) -> u32 {
+        let (number, spec) = (self.worlds.len() as u32, Arc::new(spec));
+        let mut hosts: Vec<_> = spec.hosts.iter().map(|(id, _)| *id).collect();
+        hosts.sort_unstable();
+        self.worlds.push(World::new(spec.clone()));
+        self.order(
+            number,
+            Order::Start {
+                hosts: hosts.into(),
+                task: Task::Run(spec),
+            },
+        );
+        number
+    }
+
+    /// The events that are still untold, and the outcome.
+    pub(crate) fn finish(mut self) -> (Vec<Event>, Outcome) {
+        let mut events: Vec<_> = self
+            .causes
+            .tell()
+            .iter()
+            .cloned()
+            .map(Event::Failed)
+            .collect();
+        let (hosts, mut names) = self.killed;
+        names.sort_unstable();
+        names.dedup();
+        if !names.is_empty() {
+            events.push(Event::Notice(Notice::LeftoversKilled { hosts, names }));
+        }
+        let failures = self.causes.into_failures();
+        (
+            events,
+            Outcome {
+                failures,
+                exits: self.exits,
+                ..Outcome::default()
+            },
+        )
+    }
+
+    pub(crate) fn signal(&mut self, signal: i32) {
+        self.order_all(&Order::Signal(signal));
+    }
+
+    pub(crate) fn stop(&mut self) {
+        self.worlds
+            .iter_mut()
+            .for_each(|world| world.is_stopping = !world.is_done);
+        self.order_all(&Order::Stop);
+        self.check_stopped();
+    }
+
+    /// The launcher, or the proxy on `host`, got a signal that asks the job to end.
+    pub(crate) fn terminate(&mut self, signal: i32, host: Option<String>, now: Duration) {
+        self.end_gracefully(Failure::Signalled { signal, host }, signal, now);
+    }
+
+    /// The job's owner wants it killed.
+    pub(crate) fn cancel(&mut self, failure: Failure, now: Duration) {
+        // Cutting a grace period short is not one more failure.
+        if std::mem::replace(&mut self.was_told_to_end, true) {
+            self.kill(Ending::KILL);
+        } else {
+            self.fail(failure, now);
+        }
+    }
+
+    /// Ends the job at once.
+    pub(crate) fn fail(&mut self, failure: Failure, now: Duration) {
+        self.causes.add(failure, now);
+        self.kill(Ending::KILL);
+    }
+
+    pub(crate) fn handle_pool_ended(&mut self, now: Duration) {
+        self.fail(Failure::pool_ended(), now);
+        self.worlds
+            .iter_mut()
+            .for_each(|world| world.is_done = true);
+    }
+
+    pub(crate) fn handle_host_change(&mut self, host: HostId, state: HostState, now: Duration) {
+        let mut open = self.worlds.iter().filter(|world| !world.is_done);
+        let name = open.find_map(|world| world.hosts.get(&host));
+        if let Some(failure) = name.and_then(|name| state.failure(name)) {
+            match self.stage {
+                // The ranks elsewhere keep the time that they were promised.
+                Stage::Terminating(..) => self.causes.add(failure, now),
+                _ => self.fail(failure, now),
+            }
+        }
+    }
+
+    pub(crate) fn handle_time(&mut self, now: Duration) {
+        let limit = self.rules.time_limit.filter(|&limit| limit <= now);
+        match (self.stage, limit) {
+            (Stage::Running | Stage::Finishing(_), Some(limit)) => {
+                self.end_gracefully(Failure::TimeLimit(limit), libc::SIGTERM, now);
+            }
+            (Stage::Doomed(due) | Stage::Terminating(_, due), _) if due <= now => {
+                self.kill(Ending::KILL)
+            }
+            (Stage::Finishing(due), _) if due <= now => {
+                self.kill(Ending {
+                    spare_daemons: self.causes.is_empty(),
+                    ..Ending::KILL
+                });
+            }
+            _ => {}
+        }
+        if self.causes.due().is_some_and(|due| due <= now) {
+            let failures = self.causes.tell().iter().cloned();
+            self.actions
+                .extend(failures.map(|failure| Action::Event(Event::Failed(failure))));
+        }
+    }
+
+    pub(crate) fn handle_report(&mut self, number: u32, report: Report, now: Duration) {
+        let Some(world) = self.worlds.get_mut(number as usize) else {
+            return;
+        };
+        let is_running = self.stage == Stage::Running;
+        match report {
+            Report::Prepared(..) => {
+                world.prepared += 1;
+                if world.spec.hold && world.prepared == world.hosts.len() && is_running {
+                    self.order(number, Order::Go);
+                }
+            }
+            Report::Started(host, ranks) => {
+                let host = world.host_name(host);
+                let started = |(rank, pid)| Event::Started {
+                    world: number,
+                    rank,
+                    host: host.clone(),
+                    pid: pid as u32,
+                };
+                self.actions
+                    .extend(ranks.into_iter().map(started).map(Action::Event));
+            }
+            Report::Trouble(host, trouble) => {
+                let hosts = vec![world.host_name(host).to_string()];
+                self.fail(Failure::Host { hosts, trouble }, now);
+            }
+            Report::UsesPmi => {
+                world.uses_pmi = true;
+                let missed = world.first_failed_early.take();
+                self.fail_for(missed, now);
+            }
+            Report::Waiting => {
+                world.is_waiting = true;
+                let missed = world.first_failed_early.take().or(world.first_gone.take());
+                self.fail_for(missed, now);
+            }
+            Report::Fence(piece) => self.handle_fence(number, piece, now),
+            Report::Abort {
+                host,
+                rank,
+                code,
+                message,
+            } if is_running => {
+                let host = world.host_name(host).to_string();
+                self.fail(
+                    Failure::Aborted {
+                        world: number,
+                        rank,
+                        host,
+                        code,
+                        message,
+                    },
+                    now,
+                );
+            }
+            Report::Exited(host, end) => self.handle_exit(number, host, end, now),
+            Report::Clue(host, rank, Clue::PmiSocketClosed) => {
+                let notice = Notice::PmiSocketClosed {
+                    rank,
+                    host: world.host_name(host).to_string(),
+                };
+                if !std::mem::replace(&mut self.told_of_closed_socket, true) {
+                    self.actions.push_back(Action::Event(Event::Notice(notice)));
+                }
+            }
+            Report::Clue(_, rank, clue) => self.causes.add_clue(number, rank, clue),
+            Report::Signalled(host, signal)
+                if !world.spec.inheritance.ignored_signals.contains(&signal) =>
+            {
+                let host = world.host_name(host).to_string();
+                self.terminate(signal, Some(host), now);
+            }
+            Report::Killed(host, names) if !names.is_empty() => {
+                self.killed.0.push(world.host_name(host).to_string());
+                self.killed.1.extend(names);
+            }
+            Report::Stopped => {
+                world.is_stopping = false;
+                self.check_stopped();
+            }
+            Report::RanksEnded => {
+                world.has_ranks = false;
+                self.check_ranks_ended(now);
+            }
+            Report::Done => {
+                world.is_done = true;
+                // A job may be done without the launcher having heard these.
+                for report in [Report::Stopped, Report::RanksEnded] {
+                    self.handle_report(number, report, now);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn handle_fence(&mut self, number: u32, piece: FencePiece, now: Duration) {
+        let world = &mut self.worlds[number as usize];
+        world.fence_bytes += piece.data.len();
+        if world.fence_bytes > MAX_FENCE_BYTES {
+            world.fence.clear();
+            let error = format!(
+                "the ranks put more than the limit of {} MiB",
+                MAX_FENCE_BYTES >> 20
+            );
+            return self.fail(
+                Failure::System {
+                    action: "complete a fence".into(),
+                    error,
+                },
+                now,
+            );
+        }
+        world
+            .fence
+            .extend(Some(piece.data).filter(|data| !data.is_empty()));
+        if piece.last {
+            (world.is_waiting, world.fence_bytes) = (false, 0);
+            for piece in FencePiece::from_chunks(std::mem::take(&mut world.fence)) {
+                self.order(number, Order::Fence(piece));
+            }
+        }
+    }
+
+    fn handle_exit(&mut self, number: u32, host: HostId, end: RankEnd, now: Duration) {
+        let world = &mut self.worlds[number as usize];
+        let RankEnd {
+            rank,
+            status,
+            phase,
+            usage,
+        } = end;
+        let exit = RankExit {
+            world: number,
+            rank,
+            host: world.host_name(host),
+            status,
+            phase,
+            usage,
+        };
+        if self.stage == Stage::Running {
+            let has_others = world.spec.world.size > 1 || number > 0;
+            match (world.judge(&exit, self.rules.abort_on_failure), status) {
+                (Verdict::Fine, _) => {}
+                (Verdict::Failed, _) => self.causes.add(exit.failure(false), now),
+                (
+                    Verdict::Fatal,
+                    Status::Killed {
+                        signal: libc::SIGTERM | libc::SIGINT | libc::SIGHUP,
+                        ..
+                    },
+                ) => {
+                    self.causes.add(exit.failure(has_others), now);
+                    self.stage = Stage::Doomed(now + SIGNAL_LAG);
+                }
+                (Verdict::Fatal, _) => self.fail(exit.failure(has_others), now),
+            }
+        }
+        self.actions
+            .push_back(Action::Event(Event::Exited(exit.clone())));
+        self.exits.push(exit);
+    }
+
+    /// Ends the job for a rank that ended earlier, now that the others turn out to need it.
+    fn fail_for(&mut self, missed: Option<RankExit>, now: Duration) {
+        if let Some(exit) = missed.filter(|_| self.stage == Stage::Running) {
+            self.causes.escalate(exit.failure(false), now);
+            self.kill(Ending::KILL);
+        }
+    }
+
+    fn end_gracefully(&mut self, failure: Failure, signal: i32, now: Duration) {
+        self.was_told_to_end = true;
+        match self.stage {
+            Stage::Running | Stage::Doomed(_) => {
+                self.causes.add(failure, now);
+                self.stage = Stage::Terminating(signal, now.saturating_add(self.rules.grace));
+                self.order_all(&Order::Terminate(signal));
+                self.check_ranks_ended(now);
+            }
+            Stage::Finishing(_) => self.fail(failure, now),
+            Stage::Terminating(..) | Stage::Killing => {}
+        }
+    }
+
+    fn check_ranks_ended(&mut self, now: Duration) {
+        if self.worlds.iter().any(|world| world.has_ranks) {
+            return;
+        }
+        let (wait_for, spare_daemons) = match self.stage {
+            Stage::Running => {
+                self.stage = Stage::Finishing(now.saturating_add(self.rules.grace));
+                (WaitFor::Leftovers, self.causes.is_empty())
+            }
+            Stage::Terminating(signal, _) => (WaitFor::Handlers(signal), false),
+            Stage::Doomed(_) | Stage::Finishing(_) | Stage::Killing => return,
+        };
+        self.order_all(&Order::End(Ending {
+            wait_for,
+            spare_daemons,
+        }));
+    }
+
+    fn check_stopped(&mut self) {
+        if !self.worlds.iter().any(|world| world.is_stopping) {
+            self.actions.push_back(Action::Stopped);
+        }
+    }
+
+    fn kill(&mut self, ending: Ending) {
+        if std::mem::replace(&mut self.stage, Stage::Killing) != Stage::Killing {
+            self.order_all(&Order::End(ending));
+        }
+    }
+
+    fn order(&mut self, world: u32, order: Order) {
+        self.actions.push_back(Action::Order {
+            world,
+            to: None,
+            order,
+        });
+    }
+
+    fn order_all(&mut self, order: &Order) {
+        for world in self.open_worlds().collect::<Vec<_>>() {
+            self.order(world, order.clone());
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Takes the ranks' output to where the job's owner wants it, and returns its credit from there.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use bytes::Bytes;
+use rankrun_proxy::tree::credit::{self, Debt};
+use rankrun_proxy::wire::{Order, OutputSpec, Stream};
+
+use super::spec::from_callers_directory;
+use super::{Command, Launch};
+use crate::{Event, Failure, Job, Output, Sink};
+
+pub(super) struct Delivery {
+    /// By stream. Output that has no sink becomes events.
+    sinks: [Option<Sink>; 2],
+    pub(super) specs: [OutputSpec; 2],
+    debts: HashMap<(u32, Stream), Debt>,
+    /// How many pieces the sinks have yet to write.
+    unwritten: usize,
+    is_dropping: bool,
+}
+
+impl Delivery {
+    pub(super) fn new(job: &Job) -> Result<Self, Failure> {
+        let mut sinks = [None, None];
+        let mut specs = [OutputSpec::Pipe, OutputSpec::Pipe];
+        let mut files = HashMap::new();
+        for (stream, output) in Stream::BOTH.into_iter().zip(&job.outputs) {
+            let (sink, spec) = (&mut sinks[stream as usize], &mut specs[stream as usize]);
+            match output {
+                Output::Events => {}
+                Output::Null => *spec = OutputSpec::Null,
+                Output::Sink(chosen) => {
+                    // Standard error is not buffered, so a terminal for it would only use one up.
+                    if let (Stream::Stdout, Some((rows, columns))) =
+                        (stream, chosen.terminal_size())
+                    {
+                        *spec = OutputSpec::Terminal { rows, columns };
+                    }
+                    *sink = Some(chosen.clone());
+                }
+                Output::Files(pattern) => match rankrun_proxy::single_file(pattern, stream) {
+                    Some(path) => {
+                        let path = from_callers_directory(job, &path)?;
+                        let opened = files.remove(&path).map_or_else(|| create(&path), Ok)?;
+                        *sink = Some(files.entry(path).or_insert(opened).clone());
+                    }
+                    None => *spec = OutputSpec::Files(absolute_pattern(job, pattern.as_ref())?),
+                },
+            }
+        }
+        Ok(Self {
+            sinks,
+            specs,
+            debts: HashMap::new(),
+            unwritten: 0,
+            is_dropping: false,
+        })
+    }
+
+    /// Whether a person may be watching the output as it comes.
+    pub(super) fn is_on_terminal(&self) -> bool {
+        self.sinks
+            .iter()
+            .flatten()
+            .any(|sink| sink.terminal_size().is_some())
+    }
+
+    pub(super) fn deliver(
+        &mut self,
+        launch: &Launch,
+        world: u32,
+        rank: u32,
+        stream: Stream,
+        bytes: Bytes,
+    ) {
+        let cost = credit::cost(&bytes);
+        match &self.sinks[stream as usize] {
+            _ if self.is_dropping => self.repay(launch, world, stream, cost),
+            Some(sink) => {
+                self.unwritten += 1;
+                let commands = launch.commands.0.clone();
+                sink.queue(bytes, move |result| {
+                    commands.post(Command::Delivered(world, stream, cost, result))
+                });
+            }
+            None => launch.events.post(Event::Output {
+                world,
+                rank,
+                stream,
+                bytes,
+            }),
+        }
+    }
+
+    pub(super) fn handle_delivered(
+        &mut self,
+        launch: &Launch,
+        world: u32,
+        stream: Stream,
+        cost: u32,
+    ) {
+        self.unwritten -= usize::from(self.sinks[stream as usize].is_some());
+        self.repay(launch, world, stream, cost);
+    }
+
+    fn repay(&mut self, launch: &Launch, world: u32, stream: Stream, cost: u32) {
+        if let Some(amount) = self.debts.entry((world, stream)).or_default().settle(cost) {
+            launch
+                .seat
+                .order(world, None, Order::Credit(stream, amount));
+        }
+    }
+
+    /// Gives up on the readers: output is dropped from now on, and none is waited for.
+    pub(super) fn drop_the_rest(&mut self, launch: &Launch, worlds: impl Iterator<Item = u32>) {
+        self.is_dropping = true;
+        for world in worlds {
+            for stream in Stream::BOTH {
+                launch
+                    .seat
+                    .order(world, None, Order::Credit(stream, u32::MAX));
+            }
+        }
+    }
+
+    /// Whether no sink is being waited for.
+    pub(super) fn is_idle(&self) -> bool {
+        self.unwritten == 0 || self.is_dropping
+    }
+
+    /// A number that grows while the sinks are being read.
+    pub(super) fn progress(&self) -> u64 {
+        self.sinks.iter().flatten().map(Sink::written).sum()
+    }
+}
+
+fn create(path: &Path) -> Result<Sink, Failure> {
+    let made = path
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| File::create(path));
+    let failure = |error| Failure::system(format!("write the output file {path:?}"), &error);
+    made.map(Sink::from).map_err(failure)
+}
+
+/// A percent sign in the caller's directory is not a field.
+fn absolute_pattern(job: &Job, pattern: &Path) -> Result<std::ffi::OsString, Failure> {
+    if pattern.is_absolute() {
+        return Ok(pattern.into());
+    }
+    let directory = from_callers_directory(job, Path::new(""))?
+        .into_os_string()
+        .into_vec();
+    let escaped = directory
+        .split(|&byte| byte == b'%')
+        .collect::<Vec<_>>()
+        .join(&b"%%"[..]);
+    Ok(Path::new(&std::ffi::OsString::from_vec(escaped))
+        .join(pattern)
+        .into())
+}

@@ -1,0 +1,93 @@
+//! One launch, from its description to its outcome.
+//!
+//! [`prepare`] reaches the hosts and places the ranks, and [`spec`] writes down what each host is
+//! to do. Then [`control`] decides what every report means, while [`supervise`] moves the messages
+//! and the output. No rank starts before every host has answered.
+
+pub(crate) mod control;
+mod delivery;
+pub(crate) mod prepare;
+#[cfg(test)]
+mod simulation;
+pub(crate) mod spec;
+mod supervise;
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use nix::errno::Errno;
+use rankrun_proxy::clock::Clock;
+use rankrun_proxy::mailbox::{Ends, Mailbox};
+use rankrun_proxy::wire::Stream;
+use tokio::sync::oneshot;
+
+use crate::pool::Seat;
+use crate::{Event, Failure, Job, Outcome, Pool};
+
+/// What a launch is told by its owner and by its own threads.
+#[derive(Debug)]
+pub(crate) enum Command {
+    Signal(i32),
+    Terminate(i32),
+    Fail(Failure),
+    /// The owner is gone: kill the job and drop its output.
+    Abandon,
+    Suspend(oneshot::Sender<()>),
+    Resume,
+    /// Output of a world and stream, of this cost, has been taken or written.
+    Delivered(u32, Stream, u32, Result<(), Errno>),
+    Input(Bytes),
+}
+
+/// What every step of a launch works with.
+pub(crate) struct Launch {
+    pub(crate) job: Job,
+    pub(crate) seat: Seat,
+    pub(crate) commands: Ends<Command>,
+    pub(crate) events: Mailbox<Event>,
+    pub(crate) clock: Clock,
+}
+
+/// Runs `job` in `seat`, or else in a pool of its own. The last event is its outcome.
+pub(crate) async fn run(
+    job: Job,
+    seat: Option<Seat>,
+    commands: Ends<Command>,
+    events: Mailbox<Event>,
+) {
+    let start = Instant::now();
+    let mut own_pool = None;
+    let outcome = async {
+        let seat = match seat {
+            Some(seat) => seat,
+            None => own_pool
+                .insert(Pool::new(&job.launcher).map_err(|failure| vec![failure])?)
+                .seat(),
+        };
+        let mut launch = Launch {
+            job,
+            seat,
+            commands,
+            events: events.clone(),
+            clock: Clock::default(),
+        };
+        let sites = launch.prepare().await?;
+        supervise::run(launch, sites)
+            .await
+            .map_err(|failure| vec![failure])
+    };
+    let mut outcome = outcome.await.unwrap_or_else(|failures: Vec<Failure>| {
+        failures
+            .iter()
+            .for_each(|failure| events.post(Event::Failed(failure.clone())));
+        Outcome {
+            failures,
+            ..Outcome::default()
+        }
+    });
+    if let Some(pool) = own_pool {
+        pool.shut_down().await;
+    }
+    outcome.wall_time = start.elapsed();
+    events.post(Event::Finished(outcome));
+}

@@ -1,0 +1,336 @@
+//! The steps before any rank starts: reach the hosts, ask them what must be asked, place the ranks.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankrun_proxy::wire::{HostId, Order, Report, Task};
+
+use super::{Command, Launch};
+use crate::hosts::NameIndex;
+use crate::outcome::causes::Causes;
+use crate::placement::{Host, Placement};
+use crate::pool::{FromPool, HostState, ToPool};
+use crate::{Event, Failure, Job, Notice};
+
+/// How long a host may take before it is named.
+const SLOW: Duration = Duration::from_secs(10);
+/// The world under which hosts are asked questions. No spawn gets this far.
+pub(crate) const QUESTION: u32 = u32::MAX;
+
+/// The proxy of one host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Site {
+    pub(crate) id: HostId,
+    pub(crate) is_local: bool,
+}
+
+/// A placement, and the proxies of its hosts. A host with no ranks may have none.
+pub(crate) struct Sites {
+    pub(crate) placement: Arc<Placement>,
+    pub(crate) by_host: Vec<Option<Site>>,
+}
+
+/// Why a launch ends before it has begun. Never empty.
+pub(crate) type Failures = Vec<Failure>;
+
+/// What hosts answered, by the order in which they were named, and why any did not.
+pub(crate) struct Answers<T> {
+    pub(crate) answers: Vec<Option<T>>,
+    pub(crate) failures: Vec<Failure>,
+}
+
+impl<T> Answers<T> {
+    fn or_fail(self) -> Result<Vec<Option<T>>, Failures> {
+        if self.failures.is_empty() {
+            Ok(self.answers)
+        } else {
+            Err(self.failures)
+        }
+    }
+}
+
+impl Launch {
+    /// Places the ranks, and has a proxy up wherever one is.
+    pub(super) async fn prepare(&mut self) -> Result<Sites, Failures> {
+        let request = self.job.placement_request();
+        let placement = match self.job.placement.take() {
+            Some(placement) => placement,
+            None if request.needs_cores() => {
+                let hosts = request.hosts().map_err(|error| vec![error.into()])?;
+                let sites = self
+                    .reach(&hosts, |_| true, Patience::UntilFailure)
+                    .await?
+                    .or_fail()?;
+                let cores = self.count_cores(&hosts, &sites).await?.or_fail()?;
+                let cores: Vec<_> = cores.into_iter().flatten().collect();
+                request.place(&cores).map_err(|error| vec![error.into()])?
+            }
+            None => request.place(&[]).map_err(|error| vec![error.into()])?,
+        };
+        super::spec::check(&self.job, &placement).map_err(|failure| vec![failure])?;
+        let outside: Vec<_> = placement
+            .outside_allocation()
+            .map(|host| host.name.clone())
+            .collect();
+        if self.job.allocation.is_some() && !outside.is_empty() {
+            self.events
+                .post(Event::Notice(Notice::OutsideAllocation(outside)));
+        }
+        let ranks = placement.ranks_by_host();
+        let by_host = self.reach(
+            &placement.hosts,
+            |host| ranks[host] > 0,
+            Patience::UntilFailure,
+        );
+        let by_host = by_host.await?.or_fail()?;
+        Ok(Sites {
+            placement: Arc::new(placement),
+            by_host,
+        })
+    }
+
+    /// Has proxies started on those of `hosts` whose index is `wanted`.
+    pub(crate) async fn reach(
+        &mut self,
+        hosts: &[Host],
+        wanted: impl Fn(usize) -> bool,
+        patience: Patience,
+    ) -> Result<Answers<Site>, Failures> {
+        let is_local = local_hosts(&self.job, hosts);
+        let wanted: Vec<_> = (0..hosts.len()).filter(|&index| wanted(index)).collect();
+        let named = wanted
+            .iter()
+            .map(|&index| (hosts[index].clone(), is_local[index]));
+        self.seat.send(ToPool::Reach(named.collect()));
+        let named = loop {
+            if let Some(FromPool::Named(named)) = self.next_from_pool(None).await? {
+                break named;
+            }
+        };
+
+        let mut sites = vec![None; hosts.len()];
+        let mut waiting: HashMap<HostId, usize> = HashMap::new();
+        for (&index, (id, _)) in wanted.iter().zip(&named) {
+            sites[index] = Some(Site {
+                id: *id,
+                is_local: is_local[index],
+            });
+            waiting.entry(*id).or_insert(index);
+        }
+        let everyone = waiting.clone();
+        let (mut changes, mut causes, mut down) = (named, Causes::default(), BTreeSet::new());
+        let start = self.clock.now();
+        let mut slow = Some(start + SLOW);
+        loop {
+            for (id, state) in changes
+                .drain(..)
+                .filter(|(_, state)| *state != HostState::Starting)
+            {
+                waiting.remove(&id);
+                if let Some(failure) = everyone
+                    .get(&id)
+                    .and_then(|&index| state.failure(&hosts[index].name))
+                {
+                    down.insert(id);
+                    causes.add(failure, self.clock.now());
+                }
+            }
+            let give_up = causes.due().filter(|_| patience == Patience::UntilFailure);
+            if waiting.is_empty() || give_up.is_some_and(|due| due <= self.clock.now()) {
+                break;
+            }
+            match self.next_from_pool(give_up.or(slow)).await? {
+                Some(FromPool::Changed(id, state)) => changes.push((id, state)),
+                None if give_up.is_none() => {
+                    let indices: BTreeSet<_> = waiting.values().collect();
+                    let hosts = indices
+                        .into_iter()
+                        .map(|&index| hosts[index].name.clone())
+                        .collect();
+                    self.events.post(Event::Notice(Notice::SlowHosts {
+                        hosts,
+                        waited: SLOW,
+                    }));
+                    slow = None;
+                }
+                _ => {}
+            }
+        }
+        let is_up = |site: &Site| !down.contains(&site.id) && !waiting.contains_key(&site.id);
+        let answers = sites.into_iter().map(|site| site.filter(is_up)).collect();
+        Ok(Answers {
+            answers,
+            failures: causes.into_failures(),
+        })
+    }
+
+    /// The cores that each host lets this job use.
+    pub(crate) async fn count_cores(
+        &mut self,
+        hosts: &[Host],
+        sites: &[Option<Site>],
+    ) -> Result<Answers<u32>, Failures> {
+        let task = Task::CountCores(Arc::new(super::spec::pinning(&self.job)));
+        let pick = |report| match report {
+            Report::Cores(host, cores) => Some((host, cores)),
+            _ => None,
+        };
+        self.ask(hosts, sites, task, &[], pick).await
+    }
+
+    /// Gives `task`, and `orders` after it, to every host that has a site, and collects what
+    /// `pick` finds among the reports.
+    pub(crate) async fn ask<T: Clone>(
+        &mut self,
+        hosts: &[Host],
+        sites: &[Option<Site>],
+        task: Task,
+        orders: &[Order],
+        pick: impl Fn(Report) -> Option<(HostId, T)>,
+    ) -> Result<Answers<T>, Failures> {
+        let present = sites
+            .iter()
+            .zip(hosts)
+            .filter_map(|(site, host)| Some((site.as_ref()?.id, &host.name)));
+        let names: std::collections::BTreeMap<_, _> = present.collect();
+        let start = Order::Start {
+            hosts: names.keys().copied().collect(),
+            task,
+        };
+        [start]
+            .into_iter()
+            .chain(orders.iter().cloned())
+            .for_each(|order| self.seat.order(QUESTION, None, order));
+        let (mut found, mut causes) = (HashMap::new(), Causes::default());
+        loop {
+            let failure = match self.next_from_pool(None).await? {
+                Some(FromPool::Report {
+                    report: Report::Done,
+                    ..
+                }) => break,
+                Some(FromPool::Report {
+                    report: Report::Trouble(id, trouble),
+                    ..
+                }) => names.get(&id).map(|&name| Failure::Host {
+                    hosts: vec![name.clone()],
+                    trouble,
+                }),
+                Some(FromPool::Report { report, .. }) => {
+                    found.extend(pick(report));
+                    None
+                }
+                Some(FromPool::Changed(id, state)) => {
+                    names.get(&id).and_then(|name| state.failure(name))
+                }
+                Some(FromPool::Named(_)) | None => None,
+            };
+            failure
+                .into_iter()
+                .for_each(|failure| causes.add(failure, Duration::ZERO));
+        }
+        let answers = sites
+            .iter()
+            .map(|site| found.get(&site.as_ref()?.id).cloned())
+            .collect();
+        Ok(Answers {
+            answers,
+            failures: causes.into_failures(),
+        })
+    }
+
+    /// The pool's next message, or `None` at `deadline`. Meanwhile it obeys the job's owner.
+    async fn next_from_pool(
+        &mut self,
+        deadline: Option<Duration>,
+    ) -> Result<Option<FromPool>, Failures> {
+        let limit = self.job.time_limit;
+        let failure = loop {
+            tokio::select! {
+                biased;
+                Some(command) = self.commands.1.recv() => match command {
+                    Command::Terminate(signal) => break Failure::Signalled { signal, host: None },
+                    Command::Fail(failure) => break failure,
+                    Command::Abandon => break Failure::Cancelled,
+                    Command::Suspend(done) => {
+                        self.seat.send(ToPool::Suspended(true));
+                        // The links are idle, so this is ample for the word to go out.
+                        tokio::time::sleep(Duration::from_millis(10)).await;
+                        drop(done);
+                    }
+                    Command::Resume => self.seat.send(ToPool::Suspended(false)),
+                    Command::Signal(_) | Command::Delivered(..) | Command::Input(_) => {}
+                },
+                message = self.seat.receive() => match message {
+                    Some(message) => return Ok(Some(message)),
+                    None => break Failure::pool_ended(),
+                },
+                () = self.clock.reach(deadline.into_iter().chain(limit).min()) => {
+                    match limit.filter(|&limit| self.clock.now() >= limit) {
+                        Some(limit) => break Failure::TimeLimit(limit),
+                        None => return Ok(None),
+                    }
+                }
+            }
+        };
+        Err(vec![failure])
+    }
+}
+
+/// How long to wait for hosts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// Until all are up, or a moment after one has failed.
+    UntilFailure,
+    /// Until each is up or has failed.
+    UntilAll,
+}
+
+impl HostState {
+    /// What this state means for a job on the host called `name`.
+    pub(crate) fn failure(self, name: &str) -> Option<Failure> {
+        match self {
+            Self::Starting | Self::Up => None,
+            Self::Unreachable(cause) => Some(Failure::Unreachable {
+                hosts: vec![name.into()],
+                cause,
+            }),
+            Self::Lost(host, cause) => Some(Failure::HostLost {
+                hosts: vec![host],
+                cause,
+            }),
+        }
+    }
+}
+
+/// Which of `hosts` are the launcher's own, decided with no name look-up.
+pub(crate) fn local_hosts(job: &Job, hosts: &[Host]) -> Vec<bool> {
+    let by_name =
+        NameIndex::new(hosts.iter().map(|host| host.name.as_str())).find(&job.caller.host);
+    let own_addresses = std::cell::LazyCell::new(|| {
+        let addresses = nix::ifaddrs::getifaddrs()
+            .into_iter()
+            .flatten()
+            .filter_map(|a| a.address);
+        let ip = |address: nix::sys::socket::SockaddrStorage| {
+            let v4 = address
+                .as_sockaddr_in()
+                .map(|address| IpAddr::V4(address.ip()));
+            v4.or(address
+                .as_sockaddr_in6()
+                .map(|address| IpAddr::V6(address.ip())))
+        };
+        addresses.filter_map(ip).collect::<Vec<_>>()
+    });
+    let is_local = |(index, host): (usize, &Host)| {
+        let is_this_machine = by_name == Some(index)
+            || host.name.eq_ignore_ascii_case("localhost")
+            || host
+                .name
+                .parse()
+                .is_ok_and(|address| own_addresses.contains(&address));
+        is_this_machine && host.user.is_none()
+    };
+    hosts.iter().enumerate().map(is_local).collect()
+}

@@ -1,0 +1,179 @@
+//! Writes down what the hosts of a job are to do.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+
+use rankrun_proxy::wire::{JobSpec, OutputSpec, ProgramSpec, Run, StdinSpec};
+
+use super::prepare::Sites;
+use crate::placement::{MAX_RANKS, Placement};
+use crate::{Failure, Inherit, InputRanks, Job, Program, environment};
+
+/// The most ranks on one host. Each takes a process and three descriptors.
+pub const MAX_RANKS_PER_HOST: u32 = 100_000;
+
+/// Refuses a placement that does not fit the job. It may be the embedder's own.
+pub(crate) fn check_placement(job: &Job, placement: &Placement) -> Result<(), Failure> {
+    let size = placement.size();
+    let is_known = |run: &crate::placement::Run| {
+        (run.host as usize) < placement.hosts.len() && (run.part as usize) < job.programs.len()
+    };
+    let absent = match &job.stdin_ranks {
+        InputRanks::Some(ranks) => ranks.iter().find(|&&rank| rank >= size),
+        InputRanks::All => None,
+    };
+    let problem = if !(1..=MAX_RANKS).contains(&size) {
+        format!("the placement has {size} ranks; it must have 1 to {MAX_RANKS}")
+    } else if !placement.runs.iter().all(is_known) {
+        "the placement names a host or a program that the job does not have".into()
+    } else if let Some(rank) = absent {
+        format!(
+            "standard input is to go to rank {rank}, but the last rank is {}",
+            size - 1
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Failure::Invalid(problem))
+}
+
+/// Refuses what cannot run, before its hosts are contacted.
+pub(super) fn check(job: &Job, placement: &Placement) -> Result<(), Failure> {
+    check_placement(job, placement)?;
+    let mut loads = placement.hosts.iter().zip(placement.ranks_by_host());
+    match loads.find(|(_, ranks)| *ranks > MAX_RANKS_PER_HOST) {
+        Some((host, ranks)) => Err(Failure::Invalid(format!(
+            "{} would get {ranks} ranks, and the limit for a host is {MAX_RANKS_PER_HOST}",
+            host.name
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The job's request for binding, with what the planner must know of where its hosts came from.
+pub(crate) fn pinning(job: &Job) -> rankrun_pinning::Request {
+    let mut request = job.pinning.clone();
+    request.scheduled |= job.allocation.is_some();
+    request.host_list |= job.hosts.is_some() || job.programs.iter().any(|p| p.hosts.is_some());
+    request
+}
+
+/// The description of `job` for the hosts that have a site. It has no input and drops its output.
+pub(crate) fn build(job: &Job, sites: &Sites) -> Result<JobSpec, Failure> {
+    let Sites { placement, by_host } = sites;
+    // Two names of the launcher's host share a proxy, and so are one host from here on.
+    let (mut hosts, mut indices) = (Vec::new(), HashMap::new());
+    let mut index_of = |host: u32| {
+        let id = by_host[host as usize].map(|site| site.id);
+        *indices.entry(id.ok_or(host)).or_insert_with(|| {
+            hosts.push((
+                id.unwrap_or(u32::MAX),
+                placement.hosts[host as usize].name.clone(),
+            ));
+            hosts.len() as u32 - 1
+        })
+    };
+    let runs = placement.runs.iter().filter(|run| run.count > 0);
+    let runs = runs.map(|run| Run {
+        host: index_of(run.host),
+        program: run.part,
+        count: run.count,
+    });
+    let runs: Vec<_> = runs.collect();
+
+    // MPI libraries name shared memory after the world, so no two on a host may be called alike.
+    let name = format!(
+        "rankrun_{:016x}",
+        RandomState::new().hash_one(std::process::id())
+    );
+    let mut world = rankrun_pmi::World::new(name, placement.size());
+    world.universe_size = job.universe_size;
+    world.process_mapping =
+        rankrun_pmi::process_mapping(runs.iter().map(|run| (run.host, run.count)));
+
+    let mut filters: Vec<&Inherit> = Vec::new();
+    let programs = job.programs.iter().map(|program| {
+        let filter = program
+            .inherit
+            .as_ref()
+            .or(job.inherit.as_ref())
+            .unwrap_or(&Inherit::All);
+        let index = filters
+            .iter()
+            .position(|known| *known == filter)
+            .unwrap_or_else(|| {
+                filters.push(filter);
+                filters.len() - 1
+            });
+        program_spec(job, program, index as u32, filter)
+    });
+    Ok(JobSpec {
+        programs: programs.collect::<Result<_, _>>()?,
+        environments: filters
+            .into_iter()
+            .map(|filter| environment::layers(job, filter))
+            .collect(),
+        world,
+        hosts,
+        runs,
+        inheritance: job.caller.inheritance.clone(),
+        stdin: StdinSpec::Ranks(Vec::new()),
+        outputs: [OutputSpec::Null, OutputSpec::Null],
+        on_terminal: false,
+        label: job.label.clone(),
+        pmi_port: job.pmi_port,
+        rank_aliases: job.rank_aliases,
+        pinning: pinning(job),
+        hold: job.pinning.gpus.is_some(),
+    })
+}
+
+fn program_spec(
+    job: &Job,
+    program: &Program,
+    environment: u32,
+    filter: &Inherit,
+) -> Result<ProgramSpec, Failure> {
+    let chosen = program.directory.as_deref().or(job.directory.as_deref());
+    let directory = from_callers_directory(job, chosen.unwrap_or(Path::new("")))?;
+    let search = program.search.iter().chain(&job.search);
+    let mut search = search
+        .map(|path| from_callers_directory(job, path))
+        .collect::<Result<Vec<_>, _>>()?;
+    if *filter == Inherit::Nothing {
+        // The ranks get a plain PATH, but the user named the program with their own in mind.
+        search.extend(
+            job.caller
+                .variable("PATH")
+                .into_iter()
+                .flat_map(std::env::split_paths),
+        );
+    }
+    let moved = chosen
+        .filter(|_| *filter == Inherit::All)
+        .map(|_| ("PWD".into(), directory.clone().into()));
+    Ok(ProgramSpec {
+        name: program.name.clone(),
+        args: program.args.clone(),
+        directory: Some(directory),
+        search,
+        environment,
+        variables: moved
+            .into_iter()
+            .chain(job.env.iter().chain(&program.env).cloned())
+            .collect(),
+    })
+}
+
+/// Makes `path` absolute, as the caller would read it.
+pub(super) fn from_callers_directory(job: &Job, path: &Path) -> Result<PathBuf, Failure> {
+    match &job.caller.directory {
+        _ if path.is_absolute() => Ok(path.into()),
+        Some(directory) => Ok(directory.join(path).components().collect()),
+        None => Err(Failure::System {
+            action: "find the working directory".into(),
+            error: "it has been removed".into(),
+        }),
+    }
+}

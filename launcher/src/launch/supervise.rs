@@ -1,0 +1,254 @@
+//! The dispatcher of a launch whose ranks run: it feeds [`Control`], and does what that decides.
+//!
+//! It never waits on a reader, so signals and fences flow however slow the output is.
+
+use std::io::IsTerminal;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use rankrun_proxy::wire::{HostId, JobSpec, Order, Report, StdinSpec};
+use tokio::sync::oneshot;
+
+use super::control::{Action, Control, Rules};
+use super::delivery::Delivery;
+use super::prepare::Sites;
+use super::{Command, Launch, spec};
+use crate::pool::{FromPool, ToPool};
+use crate::stdio::feed::Feed;
+use crate::{Event, Failure, Input, InputRanks, Notice, Outcome};
+
+/// How long a reader may take nothing before a job that was told to end gives up on it.
+const READER_PATIENCE: Duration = Duration::from_secs(3);
+/// How long hosts get to confirm that their ranks are stopped.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+struct Supervisor {
+    launch: Launch,
+    control: Control,
+    delivery: Delivery,
+    feed: Option<Feed>,
+    /// Whoever waits for the ranks to stop, and until when.
+    stopping: Option<(oneshot::Sender<()>, Duration)>,
+    /// The readers' progress when it was last looked at, and when to look again.
+    reader_watch: Option<(u64, Duration)>,
+}
+
+/// Runs the ranks to their end. An error means that none was started.
+pub(super) async fn run(launch: Launch, sites: Sites) -> Result<Outcome, Failure> {
+    let job = &launch.job;
+    let mut spec = spec::build(job, &sites)?;
+    let delivery = Delivery::new(job)?;
+    spec.outputs = delivery.specs.clone();
+    spec.on_terminal = delivery.is_on_terminal();
+    let local = sites
+        .by_host
+        .iter()
+        .flatten()
+        .find(|site| site.is_local)
+        .map(|site| site.id);
+    let feed = connect_stdin(&launch, &mut spec, local);
+    let feed = feed.map_err(|error| Failure::system("read standard input", &error))?;
+
+    let mut control = Control::new(Rules {
+        grace: job.grace,
+        time_limit: job.time_limit,
+        abort_on_failure: job.abort_on_failure,
+    });
+    launch.events.post(Event::Placed(sites.placement.clone()));
+    control.start_world(spec);
+    let mut supervisor = Supervisor {
+        launch,
+        control,
+        delivery,
+        feed,
+        stopping: None,
+        reader_watch: None,
+    };
+    supervisor.serve().await;
+    let (failures, outcome) = supervisor.control.finish();
+    failures
+        .into_iter()
+        .for_each(|event| supervisor.launch.events.post(event));
+    Ok(outcome)
+}
+
+/// Decides how standard input reaches its ranks, and starts reading it if they cannot.
+fn connect_stdin(
+    launch: &Launch,
+    spec: &mut JobSpec,
+    local: Option<HostId>,
+) -> std::io::Result<Option<Feed>> {
+    let input: Arc<OwnedFd> = match &launch.job.stdin {
+        Input::Inherit => Arc::new(std::io::stdin().as_fd().try_clone_to_owned()?),
+        Input::Fd(fd) => fd.clone(),
+        Input::Null | Input::Piped => return Ok(None),
+    };
+    let (stdin, readers) = match &launch.job.stdin_ranks {
+        InputRanks::All => (
+            StdinSpec::All,
+            spec.hosts.iter().map(|(id, _)| *id).collect(),
+        ),
+        InputRanks::Some(ranks) => {
+            let hosts = ranks.iter().filter_map(|&rank| spec.host_of(rank));
+            (StdinSpec::Ranks(ranks.clone()), hosts.collect::<Vec<_>>())
+        }
+    };
+    // A rank is not in the terminal's foreground group, and would be stopped for reading it.
+    let is_terminal = input.is_terminal();
+    spec.on_terminal |= is_terminal;
+    spec.stdin = match stdin {
+        StdinSpec::Ranks(ranks) if ranks.is_empty() => return Ok(None),
+        StdinSpec::Ranks(ranks)
+            if ranks.len() == 1 && readers.first() == local.as_ref() && !is_terminal =>
+        {
+            launch.seat.send(ToPool::HandOver(input));
+            spec.stdin = StdinSpec::Handed(ranks[0]);
+            return Ok(None);
+        }
+        stdin => stdin,
+    };
+    let commands = launch.commands.0.clone();
+    Feed::start(input, readers, move |bytes| {
+        commands.post(Command::Input(bytes))
+    })
+    .map(Some)
+}
+
+impl Supervisor {
+    async fn serve(&mut self) {
+        loop {
+            while let Some(action) = self.control.poll_action() {
+                match action {
+                    Action::Order { world, to, order } => self.launch.seat.order(world, to, order),
+                    Action::Event(event) => self.launch.events.post(event),
+                    Action::Stopped => self.stopping = None,
+                }
+            }
+            if self.control.is_done() && self.delivery.is_idle() {
+                return;
+            }
+            if self.control.was_told_to_end() && self.reader_watch.is_none() {
+                self.watch_readers();
+            }
+            let own = [
+                self.stopping.as_ref().map(|(_, due)| *due),
+                self.reader_watch.map(|(_, due)| due),
+            ];
+            let deadline = own
+                .into_iter()
+                .flatten()
+                .chain(self.control.deadline())
+                .min();
+            tokio::select! {
+                // A signal that reaches the ranks too must count before the deaths it causes.
+                biased;
+                Some(command) = self.launch.commands.1.recv() => self.handle_command(command),
+                () = self.launch.clock.reach(deadline) => self.handle_time(),
+                message = self.launch.seat.receive(), if !self.control.is_done() => match message {
+                    Some(message) => self.handle_pool(message),
+                    None => self.control.handle_pool_ended(self.launch.clock.now()),
+                },
+            }
+        }
+    }
+
+    fn watch_readers(&mut self) {
+        self.reader_watch = Some((
+            self.delivery.progress(),
+            self.launch.clock.now() + READER_PATIENCE,
+        ));
+    }
+
+    fn handle_time(&mut self) {
+        let now = self.launch.clock.now();
+        self.control.handle_time(now);
+        self.stopping.take_if(|(_, due)| *due <= now);
+        if let Some((progress, _)) = self.reader_watch.take_if(|(_, due)| *due <= now)
+            && progress == self.delivery.progress()
+            && !self.delivery.is_idle()
+        {
+            self.launch
+                .events
+                .post(Event::Notice(Notice::OutputDropped));
+            self.delivery
+                .drop_the_rest(&self.launch, self.control.open_worlds());
+        }
+    }
+
+    fn handle_command(&mut self, command: Command) {
+        let now = self.launch.clock.now();
+        match command {
+            Command::Signal(signal) => self.control.signal(signal),
+            Command::Terminate(signal) => self.control.terminate(signal, None, now),
+            Command::Fail(failure) => self.control.cancel(failure, now),
+            Command::Abandon => {
+                self.control.cancel(Failure::Cancelled, now);
+                self.delivery
+                    .drop_the_rest(&self.launch, self.control.open_worlds());
+            }
+            Command::Suspend(done) => {
+                self.launch.seat.send(ToPool::Suspended(true));
+                self.stopping = Some((done, now + STOP_PATIENCE));
+                self.control.stop();
+            }
+            Command::Resume => {
+                self.launch.seat.send(ToPool::Suspended(false));
+                self.control.signal(libc::SIGCONT);
+            }
+            Command::Delivered(world, stream, cost, result) => {
+                self.delivery
+                    .handle_delivered(&self.launch, world, stream, cost);
+                match result {
+                    Ok(()) => {}
+                    Err(Errno::EPIPE) => self.control.fail(Failure::BrokenPipe(stream), now),
+                    Err(errno) => {
+                        let action = format!("write the job's {}", stream.name());
+                        self.control
+                            .fail(Failure::system(action, &errno.into()), now);
+                    }
+                }
+            }
+            Command::Input(bytes) => {
+                if let Some(feed) = &self.feed {
+                    self.launch
+                        .seat
+                        .order(0, feed.only_host(), Order::Stdin(bytes));
+                }
+            }
+        }
+    }
+
+    fn handle_pool(&mut self, message: FromPool) {
+        let now = self.launch.clock.now();
+        match message {
+            FromPool::Report { world, report } => match report {
+                Report::Output {
+                    rank,
+                    stream,
+                    bytes,
+                } => {
+                    self.delivery
+                        .deliver(&self.launch, world, rank, stream, bytes);
+                }
+                Report::StdinTaken(host) => self
+                    .feed
+                    .iter_mut()
+                    .for_each(|feed| feed.handle_taken(host)),
+                Report::StdinClosed(host) => {
+                    drop(self.feed.take_if(|feed| !feed.handle_closed(host)))
+                }
+                Report::Request { host, id, .. } => {
+                    let answer = rankrun_pmi::Answer::Failed("not_supported".into());
+                    self.launch
+                        .seat
+                        .order(world, Some(host), Order::Answer(id, answer));
+                }
+                report => self.control.handle_report(world, report, now),
+            },
+            FromPool::Changed(host, state) => self.control.handle_host_change(host, state, now),
+            FromPool::Named(_) => {}
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Works out where a job's ranks would run, and starts none.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankrun_pinning::HostPlan;
+use rankrun_proxy::clock::Clock;
+use rankrun_proxy::mailbox::mailbox;
+use rankrun_proxy::wire::{Ending, Order, Report, Task, Trouble};
+
+use crate::launch::prepare::{Failures, Patience, Sites, local_hosts};
+use crate::launch::{Launch, spec};
+use crate::placement::{Host, Placement};
+use crate::{Failure, Job, Pool};
+
+/// The most hosts that are logged in to for a plan, and how long each gets to answer.
+const MAX_ASKED: usize = 256;
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Where a job's ranks would run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The host of every rank.
+    pub placement: Placement,
+    /// How each of the placement's hosts would bind its ranks. `None` if it was not asked.
+    pub hosts: Vec<Option<HostPlan>>,
+    /// Why hosts could not be asked. Such a host is taken to have as many cores as this one.
+    pub unanswered: Vec<Failure>,
+}
+
+impl Job {
+    /// Works out where the ranks would run, and starts none.
+    ///
+    /// Each host is asked how it would bind its ranks, unless there are more than 256.
+    pub async fn plan(&self) -> Result<Plan, Failure> {
+        let mut job = self.clone();
+        job.launcher.start_timeout = job.launcher.start_timeout.min(ANSWER_TIMEOUT);
+        let pool = Pool::new(&job.launcher)?;
+        let mut launch = Launch {
+            job,
+            seat: pool.seat(),
+            commands: mailbox(),
+            events: mailbox().0,
+            clock: Clock::default(),
+        };
+        let plan = launch.plan().await;
+        drop(launch);
+        pool.shut_down().await;
+        plan.map_err(|mut failures| failures.remove(0))
+    }
+}
+
+impl Launch {
+    async fn plan(&mut self) -> Result<Plan, Failures> {
+        let placement = match self.job.placement.take() {
+            Some(placement) => placement,
+            None => self.place_leniently().await?,
+        };
+        spec::check_placement(&self.job, &placement).map_err(|failure| vec![failure])?;
+        let ranks = placement.ranks_by_host();
+        let asked = self.worth_asking(&placement.hosts, |host| ranks[host] > 0);
+        let asked = |host: usize| asked[host] && ranks[host] <= spec::MAX_RANKS_PER_HOST;
+        let reached = self
+            .reach(&placement.hosts, asked, Patience::UntilAll)
+            .await?;
+
+        let sites = Sites {
+            placement: Arc::new(placement),
+            by_host: reached.answers,
+        };
+        let mut spec = spec::build(&self.job, &sites).map_err(|failure| vec![failure])?;
+        spec.hold = true;
+        let pick = |report| match report {
+            Report::Prepared(host, plan) => Some((host, *plan)),
+            _ => None,
+        };
+        let (task, call_off) = (Task::Run(Arc::new(spec)), [Order::End(Ending::KILL)]);
+        let plans = self
+            .ask(
+                &sites.placement.hosts,
+                &sites.by_host,
+                task,
+                &call_off,
+                pick,
+            )
+            .await?;
+        if plans
+            .failures
+            .iter()
+            .any(|failure| matches!(failure, Failure::Host { .. }))
+        {
+            return Err(plans.failures);
+        }
+        Ok(Plan {
+            placement: Arc::unwrap_or_clone(sites.placement),
+            hosts: plans.answers,
+            unanswered: [reached.failures, plans.failures].concat(),
+        })
+    }
+
+    async fn place_leniently(&mut self) -> Result<Placement, Failures> {
+        let request = self.job.placement_request();
+        let mut cores = Vec::new();
+        if request.needs_cores() {
+            let hosts = request.hosts().map_err(|error| vec![error.into()])?;
+            let asked = self.worth_asking(&hosts, |_| true);
+            let sites = self
+                .reach(&hosts, |host| asked[host], Patience::UntilAll)
+                .await?
+                .answers;
+            let here =
+                rankrun_pinning::usable_cores(&spec::pinning(&self.job)).map_err(|error| {
+                    let trouble = Trouble::Pinning(error.to_string());
+                    vec![Failure::Host {
+                        hosts: vec![self.job.caller.host.clone()],
+                        trouble,
+                    }]
+                })?;
+            let counted = self.count_cores(&hosts, &sites).await?.answers;
+            cores = counted
+                .into_iter()
+                .map(|count| count.unwrap_or(here))
+                .collect();
+        }
+        request.place(&cores).map_err(|error| vec![error.into()])
+    }
+
+    /// The `wanted` hosts if they are few, and otherwise only this one.
+    fn worth_asking(&self, hosts: &[Host], wanted: impl Fn(usize) -> bool) -> Vec<bool> {
+        let are_few = (0..hosts.len()).filter(|&host| wanted(host)).count() <= MAX_ASKED;
+        let is_local = local_hosts(&self.job, hosts).into_iter().enumerate();
+        is_local
+            .map(|(host, is_local)| wanted(host) && (are_few || is_local))
+            .collect()
+    }
+}

@@ -1,0 +1,148 @@
+//! The handles on a job that runs.
+
+use std::sync::Arc;
+
+use rankrun_proxy::mailbox::{Inbox, Mailbox, mailbox};
+use rankrun_proxy::tree::credit;
+use tokio::net::unix::pipe;
+use tokio::sync::oneshot;
+
+use crate::launch::{self, Command};
+use crate::pool::Seat;
+use crate::{Event, Failure, Input, Job, Outcome};
+
+impl Job {
+    /// Starts the job, with proxies of its own. It must be called inside a tokio runtime.
+    ///
+    /// Whatever goes wrong, from a bad host list on, is in the [`Outcome`].
+    pub fn spawn(&self) -> RunningJob {
+        RunningJob::start(self.clone(), None)
+    }
+
+    /// Runs the job to its end.
+    pub async fn run(&self) -> Outcome {
+        self.spawn().wait().await
+    }
+}
+
+/// A job that runs. Dropping it ends the job's ranks.
+#[derive(Debug)]
+pub struct RunningJob {
+    events: Inbox<Event>,
+    controller: Controller,
+    stdin: Option<pipe::Sender>,
+    outcome: Option<Outcome>,
+}
+
+impl RunningJob {
+    pub(crate) fn start(mut job: Job, seat: Option<Seat>) -> Self {
+        let ((events, events_inbox), (commands, commands_inbox)) = (mailbox(), mailbox());
+        let mut stdin = None;
+        if matches!(job.stdin, Input::Piped) {
+            let pipe =
+                pipe::pipe().and_then(|(writer, reader)| Ok((writer, reader.into_blocking_fd()?)));
+            match pipe {
+                Ok((writer, reader)) => {
+                    (stdin, job.stdin) = (Some(writer), Input::Fd(Arc::new(reader)))
+                }
+                Err(error) => commands.post(Command::Fail(Failure::system("make a pipe", &error))),
+            }
+        }
+        tokio::spawn(launch::run(
+            job,
+            seat,
+            (commands.clone(), commands_inbox),
+            events,
+        ));
+        Self {
+            events: events_inbox,
+            controller: Controller(commands),
+            stdin,
+            outcome: None,
+        }
+    }
+
+    /// The next event. [`Event::Finished`] is the last.
+    pub async fn next_event(&mut self) -> Option<Event> {
+        let event = self.events.recv().await?;
+        match &event {
+            Event::Output {
+                world,
+                stream,
+                bytes,
+                ..
+            } => {
+                self.controller.0.post(Command::Delivered(
+                    *world,
+                    *stream,
+                    credit::cost(bytes),
+                    Ok(()),
+                ));
+            }
+            Event::Finished(outcome) => self.outcome = Some(outcome.clone()),
+            _ => {}
+        }
+        Some(event)
+    }
+
+    /// Closes the job's piped input, and waits for its end. Events not yet taken are discarded.
+    pub async fn wait(mut self) -> Outcome {
+        self.stdin = None;
+        while self.next_event().await.is_some() {}
+        self.outcome.take().unwrap_or_else(|| Outcome {
+            // The runtime that the job ran on has shut down.
+            failures: vec![Failure::Cancelled],
+            ..Outcome::default()
+        })
+    }
+
+    /// The writing end of [`Input::Piped`]. Dropping it gives the ranks end-of-file.
+    pub fn take_stdin(&mut self) -> Option<pipe::Sender> {
+        self.stdin.take()
+    }
+
+    /// A handle that signals the job, and can be sent to another task or thread.
+    pub fn controller(&self) -> Controller {
+        self.controller.clone()
+    }
+}
+
+impl Drop for RunningJob {
+    fn drop(&mut self) {
+        self.controller.0.post(Command::Abandon);
+    }
+}
+
+/// Signals a job. Once the job has ended, it does nothing.
+#[derive(Clone, Debug)]
+pub struct Controller(Mailbox<Command>);
+
+impl Controller {
+    /// Sends a signal to every rank. The job goes on, unless a rank dies of it.
+    pub fn signal(&self, signal: i32) {
+        self.0.post(Command::Signal(signal));
+    }
+
+    /// Ends the job: every rank gets `signal`, and after the [grace period](Job::grace), SIGKILL.
+    pub fn terminate(&self, signal: i32) {
+        self.0.post(Command::Terminate(signal));
+    }
+
+    /// Kills every process of the job now.
+    pub fn cancel(&self) {
+        self.0.post(Command::Fail(Failure::Cancelled));
+    }
+
+    /// Stops every rank, and waits until they are stopped. Until [`resume`](Self::resume), the
+    /// proxies put up with silence, so this process may stop too.
+    pub async fn suspend(&self) {
+        let (done, stopped) = oneshot::channel();
+        self.0.post(Command::Suspend(done));
+        let _ = stopped.await;
+    }
+
+    /// Lets stopped ranks go on.
+    pub fn resume(&self) {
+        self.0.post(Command::Resume);
+    }
+}

@@ -1,0 +1,6 @@
+//! Tests of the `rankrun` binary from the outside, on the testbed.
+//!
+//! `scripts/test` runs every test with `multi_host::` in its path twice: on namespaces, and in
+//! Docker containers.
+
+mod testbed;

@@ -1,0 +1,166 @@
+//! One test's world: a scratch directory, the programs under test and, perhaps, hosts.
+//!
+//! The directory has the same path on every host, as on a cluster's shared file system. Dropping
+//! the testbed, in a panic too, removes the hosts and the directory.
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::AtomicUsize;
+
+use tempfile::TempDir;
+
+use crate::hosts::Host;
+use crate::workspace::{binaries, install, output};
+use crate::{Hosts, Mpi, Process, Run};
+
+/// A scratch directory to run commands in, on this machine or on test hosts.
+#[derive(Debug)]
+pub struct Testbed {
+    /// Before `root`, so that they end before their files go.
+    pub(crate) hosts: Vec<Host>,
+    /// How many runs have started and not finished.
+    pub(crate) runs: AtomicUsize,
+    root: TempDir,
+}
+
+impl Testbed {
+    /// A testbed whose commands run on this machine.
+    pub fn local() -> Self {
+        let root = tempfile::Builder::new()
+            .prefix("rankrun-test-")
+            .permissions(Permissions::from_mode(0o755))
+            .tempdir_in("/tmp")
+            .expect("a scratch directory");
+        for folder in ["bin", "home", "work"] {
+            fs::create_dir(root.path().join(folder)).expect("a scratch directory");
+        }
+        for name in ["rankrun", "rank", "testhost"] {
+            install(&binaries().join(name), &root.path().join("bin").join(name));
+        }
+        Self {
+            hosts: Vec::new(),
+            runs: AtomicUsize::new(0),
+            root,
+        }
+    }
+
+    /// A testbed with the hosts `a`, `b`, `c` and so on, each with a real sshd. Commands run on
+    /// `a`. It is `None` if the test must be skipped. [`Hosts`] has more choices.
+    pub fn hosts(count: usize) -> Option<Self> {
+        Hosts::new(count).start()
+    }
+
+    /// `rankrun` with `args`, which are split into words as a shell would, but not expanded.
+    pub fn rankrun(&self, args: &str) -> Run<'_> {
+        let words = shlex::split(args).unwrap_or_else(|| panic!("unbalanced quotes: {args}"));
+        self.command("rankrun").args(words)
+    }
+
+    /// A bash script, with `pipefail`.
+    pub fn sh(&self, script: &str) -> Run<'_> {
+        self.command("bash")
+            .args(["--norc", "-o", "pipefail", "-c", script])
+    }
+
+    /// Any program.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Run<'_> {
+        Run::new(self).arg(program)
+    }
+
+    /// The directory in which commands run.
+    pub fn dir(&self) -> PathBuf {
+        self.root().join("work")
+    }
+
+    /// The folder that comes first on a command's `PATH`. It is not on a login's `PATH`.
+    pub fn bin(&self) -> PathBuf {
+        self.root().join("bin")
+    }
+
+    /// Every user's home, on every host. A login reads `.bashrc` there.
+    pub fn home(&self) -> PathBuf {
+        self.root().join("home")
+    }
+
+    /// What the hosts have as `/etc/ssh`: `ssh_config`, `sshd_config`, `ssh_known_hosts` and
+    /// `authorized_keys`, all read anew for each login. A host drops the next connection to its sshd
+    /// if it finds a file `drop-HOST` there, and removes the file.
+    pub fn etc_ssh(&self) -> PathBuf {
+        self.root().join("etc/ssh")
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    /// Writes a file, relative to [`dir`](Self::dir), and returns its full path.
+    pub fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.dir().join(name);
+        fs::create_dir_all(path.parent().expect("a folder")).expect("a folder");
+        fs::write(&path, contents).expect("a writable file");
+        path
+    }
+
+    /// Reads a file, relative to [`dir`](Self::dir).
+    #[track_caller]
+    pub fn read(&self, name: impl AsRef<Path>) -> String {
+        let path = self.dir().join(name);
+        fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+    }
+
+    /// Puts a bash script on `PATH`, and returns its full path.
+    pub fn script(&self, name: &str, body: &str) -> PathBuf {
+        let draft = self.write(self.root().join("draft"), format!("#!/bin/bash\n{body}\n"));
+        let path = self.bin().join(name);
+        // Another process writes the file that is run, for the reason given at `install`.
+        output(Command::new("install").args([&draft, &path]));
+        path
+    }
+
+    /// Compiles `source`, a file of `tests/programs` or `examples`, and returns its path from
+    /// [`dir`](Self::dir), such as `./hello-mpich4`. It is `None` if the test must be skipped.
+    pub fn compile(&self, mpi: Mpi, source: &str) -> Option<String> {
+        let program = mpi.compile(source)?;
+        let name = Path::new(".").join(program.file_name()?);
+        install(&program, &self.dir().join(&name));
+        Some(name.display().to_string())
+    }
+
+    /// The hosts' names, in order. Each also answers to `NAME.test`.
+    pub fn names(&self) -> Vec<&str> {
+        self.hosts.iter().map(|host| &*host.name).collect()
+    }
+
+    /// A host's address.
+    pub fn address(&self, host: &str) -> std::net::Ipv4Addr {
+        self.host(host).address
+    }
+
+    /// The name of a host's Docker container, if it is one.
+    pub fn container(&self, host: &str) -> Option<&str> {
+        self.host(host).container.as_deref()
+    }
+
+    /// What runs on a host, besides the host itself.
+    pub fn processes_on(&self, host: &str) -> Vec<Process> {
+        let host = self.host(host);
+        Process::all()
+            .filter(|process| host.runs(process))
+            .collect()
+    }
+
+    /// Unplugs a host from the network, without a word to its peers. The ssh stand-in does not use
+    /// the network.
+    pub fn cut_off(&self, host: &str) {
+        self.host(host).ip("link set eth0 down\n");
+    }
+
+    #[track_caller]
+    pub(crate) fn host(&self, name: &str) -> &Host {
+        let host = self.hosts.iter().find(|host| host.name == name);
+        host.unwrap_or_else(|| panic!("there is no test host {name}"))
+    }
+}

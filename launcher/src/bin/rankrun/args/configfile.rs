@@ -1,0 +1,81 @@
+//! `-configfile`: a job's programs, one a line, in the words of the command line.
+//!
+//! Words are quoted as in a shell, and nothing is expanded. `#` starts a comment, and a line that
+//! ends in a backslash goes on in the next.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use super::table::{Table, Word};
+use super::words::{self, Section};
+use super::{Part, UsageError};
+
+const MAX_BYTES: u64 = 16 << 20;
+
+/// Reads the file's sections, adding the flags that hold for the whole job to `job`.
+pub(super) fn read(
+    table: &mut Table,
+    path: &Path,
+    job: &mut Vec<Word>,
+) -> Result<Vec<Part>, UsageError> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| UsageError(format!("cannot read the config file {name}: {cause}")))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        let limit = MAX_BYTES >> 20;
+        return Err(UsageError(format!(
+            "the config file {name} is larger than the limit of {limit} MiB"
+        )));
+    }
+    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
+    // Arguments need not be UTF-8, so such a file is read as the bytes that it is.
+    let text = if is_garbled { &bytes } else { text.as_bytes() };
+
+    let mut parts = Vec::new();
+    let mut line = Vec::new();
+    let pieces = text.split(|&byte| byte == b'\n').chain([&b""[..]]);
+    for (piece, number) in pieces.map(<[u8]>::trim_ascii_end).zip(1..) {
+        if piece.trim_ascii_start().starts_with(b"#") {
+            continue;
+        }
+        line.extend(piece.strip_suffix(b"\\").unwrap_or(piece));
+        if !piece.ends_with(b"\\") {
+            read_line(table, &std::mem::take(&mut line), job, &mut parts)
+                .map_err(|error| UsageError(format!("{name}, line {number}: {error}")))?;
+        }
+    }
+    if parts.iter().all(|part| part.command.is_empty()) {
+        return Err(UsageError(format!(
+            "the config file {name} names no program"
+        )));
+    }
+    Ok(parts)
+}
+
+fn read_line(
+    table: &mut Table,
+    line: &[u8],
+    job: &mut Vec<Word>,
+    parts: &mut Vec<Part>,
+) -> Result<(), UsageError> {
+    if line.contains(&0) {
+        return Err(UsageError("this is not a text file".into()));
+    }
+    let typed = shlex::bytes::split(line)
+        .ok_or_else(|| UsageError("a quotation mark is not closed".into()))?;
+    let sections = words::split(table, typed.into_iter().map(OsString::from_vec), job)?;
+    let has_words = |section: &Section| !section.flags.is_empty() || !section.command.is_empty();
+    for section in sections.into_iter().filter(has_words) {
+        let part = Part::read(table, section)?;
+        if part.flags.configfile.is_some() {
+            return Err(UsageError("a config file cannot name another".into()));
+        }
+        parts.push(part);
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! The peers' flags that have no effect here. They are accepted, so that scripts keep running.
+//!
+//! Those that ask for what rankrun does anyway, or tune a launcher's insides, pass in silence. Those
+//! whose effect a user would miss get a notice. A name that ends in `=` takes a value.
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+
+const SILENT: &str = "\
+    allow-run-as-root byslot demux= disable-hostname-propagation disable-recovery disable-x \
+    do-not-resolve enable-auto-cleanup enable-hostname-propagation fwd-mpirun-port hybrid-hosts \
+    leave-session-attached line-buffer localhost= no-transfer no-vni noconf noprefix novm \
+    ordered-output personality= pmi= q quiet report-state-on-timeout show-progress silent-abort \
+    single-node-vni topolib= use-regexp";
+
+/// Each group of names, with what to do instead.
+const NOTICED: &[(&str, &str)] = &[
+    (
+        "check_mpi check-mpi check",
+        "preload the checking library with -genv LD_PRELOAD libVTmc.so",
+    ),
+    (
+        "trace trace-pt2pt trace-collectives trace-imbalance",
+        "preload the tracing library with -genv LD_PRELOAD libVT.so",
+    ),
+    (
+        "gtool= gtoolfile= aps mps gdb gdb-args= gdba= debug debugger= tv xterm=",
+        "put the tool in front of the program, for some ranks with ':'",
+    ),
+    ("prefix=", "ranks get your PATH and LD_LIBRARY_PATH"),
+    (
+        "preload-binary preload-files= transfer",
+        "the files must be on every host already",
+    ),
+    ("enable-x", "pass -X to ssh with --launcher-args"),
+    (
+        "genvexcl= envexcl=",
+        "unset the variables first, or use -genvlist",
+    ),
+    (
+        "rankmap= order-nodes=",
+        "list the hosts in the order of the ranks",
+    ),
+    (
+        "nooversubscribe no-oversubscribe",
+        "rankrun never refuses a job for its size",
+    ),
+    (
+        "display= display-allocation display-devel-map display-topo",
+        "see --dry-run",
+    ),
+    (
+        "debug-daemons debug-daemons-file debug-devel",
+        "see --verbose",
+    ),
+    ("tune= am=", "set the parameters with --mca or -genv"),
+    ("rlimits=", "ranks get your stack, core and file limits"),
+    (
+        "arch= configuration= continuous enable-recovery file= get-stack-traces ilp64 index-argv-by-rank \
+         initial-errhandler= iface= max-restarts= memory-alloc-kinds= nameserver= ompi-server= \
+         output-proctable print-all-exitcodes profile prot report-pid= report-uri= runtime-options= \
+         set-cwd-to-session-dir soft= stream-buffering= xml xml-file=",
+        "",
+    ),
+];
+
+fn noticed() -> impl Iterator<Item = (&'static str, &'static str)> {
+    NOTICED
+        .iter()
+        .flat_map(|&(names, advice)| names.split(' ').map(move |name| (name, advice)))
+}
+
+fn bare(name: &str) -> &str {
+    name.trim_end_matches('=')
+}
+
+pub(super) fn add_flags(command: Command) -> Command {
+    let flag = |name: &'static str| {
+        let arg = Arg::new(bare(name)).hide(true);
+        let arg = arg.action(if name.ends_with('=') {
+            ArgAction::Append
+        } else {
+            ArgAction::Count
+        });
+        match bare(name).as_bytes() {
+            &[letter] => arg.short(char::from(letter)),
+            _ => arg.long(bare(name)),
+        }
+    };
+    command.args(
+        SILENT
+            .split(' ')
+            .chain(noticed().map(|(name, _)| name))
+            .map(flag),
+    )
+}
+
+pub(super) fn notices(matches: &ArgMatches) -> impl Iterator<Item = String> {
+    let is_typed =
+        |name| matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine);
+    noticed()
+        .filter(move |(name, _)| is_typed(bare(name)))
+        .map(|(name, advice)| {
+            let separator = if advice.is_empty() { "" } else { "; " };
+            format!("-{} has no effect{separator}{advice}", bare(name))
+        })
+}
+
+/// Both lists, for the man page.
+pub(super) fn summary() -> String {
+    let list = |names: Vec<&str>| {
+        names
+            .into_iter()
+            .map(|name| format!("-{}", bare(name)))
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    format!(
+        "Accepted, and not needed: {}.\n\nAccepted, with a notice that they have no effect: {}.",
+        list(SILENT.split(' ').collect()),
+        list(noticed().map(|(name, _)| name).collect()),
+    )
+}

@@ -1,0 +1,82 @@
+//! The help, the man page and the completions, all made from the table of flags on demand.
+
+use clap::{Arg, Command, ValueEnum, ValueHint};
+use clap_complete::Shell;
+
+use super::{inert, table};
+
+const USAGE: &str = "rankrun [FLAGS] PROGRAM [ARGS]... [: [FLAGS] PROGRAM [ARGS]...]...";
+
+const ABOUT: &str = "Start the ranks of an MPI job, on one host or many";
+
+const INTRODUCTION: &str = "\
+rankrun takes the flags of MPICH's Hydra, Intel MPI, Open MPI and Cray PALS. A flag has one dash or \
+two, and its value follows a space or '='. Hosts come from the command line, else from the \
+scheduler's allocation, else the job runs here.";
+
+const EXAMPLES: &str = "\
+Examples:
+  rankrun -n 4 ./a.out                    four ranks, here or in the allocation
+  rankrun -f hosts -ppn 24 ./a.out        24 ranks on each host of a file
+  rankrun -n 1 ./leader : -n 8 ./worker   two programs in one job
+  rankrun --dry-run -f hosts ./a.out      see the placement first
+
+Exit status:
+  that of the first rank to fail, or 128 + its signal
+  2    bad command line or host file      124  time limit
+  125  rankrun failed, or lost a host     126  program not executable
+  127  program not found";
+
+/// A text that rankrun can print about itself.
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Document {
+    #[value(skip)]
+    Help,
+    #[value(skip)]
+    Version,
+    Man,
+    Bash,
+    Zsh,
+    Fish,
+}
+
+impl Document {
+    pub(super) fn render(self) -> Vec<u8> {
+        let mut command = command();
+        let mut text = Vec::new();
+        let mut complete =
+            |shell| clap_complete::generate(shell, &mut command, "rankrun", &mut text);
+        match self {
+            Self::Bash => complete(Shell::Bash),
+            Self::Zsh => complete(Shell::Zsh),
+            Self::Fish => complete(Shell::Fish),
+            Self::Help => text.extend(command.render_help().to_string().bytes()),
+            Self::Version => text.extend(command.render_version().bytes()),
+            Self::Man => {
+                let command = command.after_help(format!("{EXAMPLES}\n\n{}", inert::summary()));
+                // Writing to memory cannot fail.
+                let _ = clap_mangen::Man::new(command).render(&mut text);
+            }
+        }
+        text
+    }
+}
+
+fn command() -> Command {
+    let program = Arg::new("PROGRAM")
+        .help("The program and its arguments; ':' starts the next program")
+        .help_heading(None)
+        .num_args(1..)
+        .trailing_var_arg(true)
+        .value_hint(ValueHint::CommandWithArguments);
+    table::whole()
+        .arg(program)
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(ABOUT)
+        .long_about(INTRODUCTION)
+        .override_usage(USAGE)
+        .after_help(EXAMPLES)
+        .help_template(format!(
+            "{{about}}\n\nUsage: {{usage}}\n\n{INTRODUCTION}\n\n{{all-args}}{{after-help}}"
+        ))
+}

@@ -1,0 +1,179 @@
+//! The command line: one grammar for the spellings of Hydra, Intel MPI, Open MPI and Cray PALS.
+//!
+//! [`words`] puts what was typed into clap's form. Each group of flags is then parsed as typed, and
+//! resolved against the environment into the library's [`Job`]. A flag is obeyed, refused, or
+//! known to [`inert`]; none is dropped.
+
+mod configfile;
+mod endings;
+mod environment;
+mod inert;
+mod launch;
+mod manual;
+mod modes;
+mod part;
+mod placement;
+mod streams;
+mod table;
+mod values;
+mod words;
+
+use std::ffi::OsString;
+
+use rankrun::Job;
+
+use part::Part;
+use table::{Group, Table, Word};
+use values::Variables;
+use words::Section;
+
+/// What the command line asks for.
+pub(crate) enum Invocation {
+    /// Text for standard output, such as the help.
+    Print(Vec<u8>),
+    Launch(Box<Launch>),
+}
+
+/// A job, and what to show about it.
+pub(crate) struct Launch {
+    pub(crate) job: Job,
+    /// Settings that have no effect, one line each.
+    pub(crate) notices: Vec<String>,
+    pub(crate) dry_run: Option<Format>,
+    pub(crate) print_rank_map: bool,
+    /// How many times `-v` was given.
+    pub(crate) verbosity: u8,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+/// A command line, variable or file that cannot be used, in one line.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct UsageError(String);
+
+impl UsageError {
+    fn no_program() -> Self {
+        Self("no program to run; try rankrun -n 2 ./a.out, or see rankrun --help".into())
+    }
+}
+
+impl From<clap::Error> for UsageError {
+    fn from(error: clap::Error) -> Self {
+        let text = error.to_string();
+        let cause = text
+            .trim_start_matches("error: ")
+            .split("\n\n")
+            .next()
+            .unwrap_or_default();
+        Self(cause.lines().map(str::trim).collect::<Vec<_>>().join(" "))
+    }
+}
+
+impl From<rankrun::hosts::Error> for UsageError {
+    fn from(error: rankrun::hosts::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+/// Reads the arguments that follow the command's own name.
+pub(crate) fn parse(typed: impl IntoIterator<Item = OsString>) -> Result<Invocation, UsageError> {
+    let mut table = Table::default();
+    let mut words = Vec::new();
+    let sections = words::split(&mut table, typed, &mut words)?;
+    if let Some(document) = table.read::<modes::Flags>(Group::Modes, &words)?.document() {
+        return Ok(Invocation::Print(document.render()));
+    }
+    let parts = parts(&mut table, sections, &mut words)?;
+    Ok(Invocation::Launch(Box::new(resolve(
+        &mut table, &parts, &words,
+    )?)))
+}
+
+/// The parts that were typed, and those of a config file.
+fn parts(
+    table: &mut Table,
+    sections: Vec<Section>,
+    words: &mut Vec<Word>,
+) -> Result<Vec<Part>, UsageError> {
+    let parts = sections
+        .into_iter()
+        .map(|section| Part::read(table, section));
+    let mut parts = parts.collect::<Result<Vec<_>, _>>()?;
+    let has_no_program = |part: &Part| part.command.is_empty();
+    match (
+        parts.iter().find_map(|part| part.flags.configfile.clone()),
+        &parts[..],
+    ) {
+        (Some(path), [only]) if has_no_program(only) => {
+            parts.extend(configfile::read(table, &path, words)?)
+        }
+        (Some(_), _) => {
+            return Err(UsageError(
+                "give the programs in the config file or on the command line, not both".into(),
+            ));
+        }
+        (None, [only]) if has_no_program(only) => return Err(UsageError::no_program()),
+        (None, all) if all.iter().any(has_no_program) => {
+            return Err(UsageError("a ':' needs a program on each side".into()));
+        }
+        (None, _) => {}
+    }
+    Ok(parts)
+}
+
+fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, UsageError> {
+    let mut notices = Vec::new();
+    if let Some(matches) = table.matches(Group::Inert, words)? {
+        notices.extend(inert::notices(&matches));
+    }
+
+    let environment: environment::Flags = table.read(Group::Environment, words)?;
+    let assigned = environment.assigned(&mut notices);
+    let mut variables = Variables {
+        assigned: assigned.clone(),
+    };
+    if let [only] = parts {
+        variables.assigned.extend_from_slice(only.flags.assigned());
+    }
+
+    let (mut job, hosts) = part::job(parts, &variables)?;
+    for (name, value) in assigned {
+        job.env(name, value);
+    }
+    environment.apply(&mut job);
+    table
+        .read::<placement::Flags>(Group::Placement, words)?
+        .apply(&mut job, hosts, &variables, &mut notices)?;
+    table.read::<streams::Flags>(Group::Streams, words)?.apply(
+        &mut job,
+        &variables,
+        &mut notices,
+    )?;
+    table
+        .read::<endings::Flags>(Group::Endings, words)?
+        .apply(&mut job, &variables)?;
+    job.launcher(
+        table
+            .read::<launch::Flags>(Group::Launch, words)?
+            .launcher(&environment, &variables)?,
+    );
+
+    let modes: modes::Flags = table.read(Group::Modes, words)?;
+    let format = if modes.json {
+        Format::Json
+    } else {
+        Format::Text
+    };
+    Ok(Launch {
+        job,
+        notices,
+        dry_run: modes.dry_run.then_some(format),
+        print_rank_map: modes.print_rank_map,
+        verbosity: modes.verbose,
+    })
+}

@@ -1,0 +1,185 @@
+//! The flags that hold for one program of a job.
+//!
+//! Two cases reach further. The first program's host file or `-hosts` is the whole job's, and so
+//! are the flags that stand beside `-configfile`, or on a line of it that has no program.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+use rankrun::hosts::HostList;
+use rankrun::{Job, Program};
+
+use super::table::{Group, Table};
+use super::values::{self, ASSIGNMENT, Assignment, Variables};
+use super::words::Section;
+use super::{UsageError, environment};
+
+#[derive(Args, Default)]
+#[group(skip)]
+#[command(next_help_heading = "Programs and hosts (each program may have its own)")]
+pub(super) struct Flags {
+    /// Number of ranks [default: one for each slot]
+    #[arg(short, long, value_name = "N", value_parser = values::count)]
+    np: Option<u32>,
+    /// Number of ranks, as Open MPI spells it
+    #[arg(short, value_name = "N", value_parser = values::count, conflicts_with = "np")]
+    c: Option<u32>,
+    /// File of hosts: lines such as `a`, `a:4`, `a slots=4` or `n[01-08]`
+    #[arg(short = 'f', long, alias = "default-hostfile", value_name = "FILE")]
+    hostfile: Option<PathBuf>,
+    /// As --hostfile, but a name without a count is one slot, not that host's cores
+    #[arg(
+        long,
+        visible_alias = "machine",
+        value_name = "FILE",
+        conflicts_with = "hostfile"
+    )]
+    machinefile: Option<PathBuf>,
+    /// Hosts, such as `a,b:4,n[01-08]`
+    #[arg(
+        long,
+        visible_alias = "hostlist",
+        alias = "hosts-group",
+        value_name = "LIST"
+    )]
+    #[arg(conflicts_with_all = ["hostfile", "machinefile"])]
+    hosts: Vec<String>,
+    /// Hosts of this program alone
+    #[arg(short = 'H', long, value_name = "LIST")]
+    host: Vec<String>,
+    /// Working directory
+    #[arg(long, visible_alias = "wd", value_name = "DIR")]
+    wdir: Option<PathBuf>,
+    /// Directories in which to look for the program, ahead of PATH
+    #[arg(long, value_name = "DIR[:DIR]")]
+    path: Vec<OsString>,
+    /// Set a variable: for this program if spelt -env, for the whole job if spelt --env
+    #[arg(long, value_name = ASSIGNMENT, value_parser = values::assignment())]
+    env: Vec<Assignment>,
+    /// As --genvlist, for this program
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    envlist: Vec<OsString>,
+    /// As --genvnone, for this program
+    #[arg(long)]
+    envnone: bool,
+    /// As --genvall, for this program
+    #[arg(long, conflicts_with = "envnone")]
+    envall: bool,
+    /// Read the programs from a file, one a line with its flags
+    #[arg(long, visible_alias = "app", value_name = "FILE")]
+    pub(super) configfile: Option<PathBuf>,
+}
+
+/// A section of the command line or of a config file, with its flags parsed.
+pub(super) struct Part {
+    pub(super) flags: Flags,
+    /// The program and its arguments; empty if the flags are for every program.
+    pub(super) command: Vec<OsString>,
+}
+
+/// Gives `$target`, a [`Job`] or a [`Program`], the settings that both take.
+macro_rules! set_surroundings {
+    ($target:expr, $flags:expr) => {
+        for (name, value) in &$flags.env {
+            $target.env(name, value);
+        }
+        if let Some(inherit) = environment::inherit($flags.envall, &$flags.envlist, $flags.envnone)
+        {
+            $target.inherit(inherit);
+        }
+        if let Some(directory) = &$flags.wdir {
+            $target.current_dir(directory);
+        }
+        for directory in $flags.path.iter().flat_map(std::env::split_paths) {
+            $target.search(directory);
+        }
+    };
+}
+
+impl Part {
+    pub(super) fn read(table: &mut Table, section: Section) -> Result<Self, UsageError> {
+        Ok(Self {
+            flags: table.read(Group::Part, &section.flags)?,
+            command: section.command,
+        })
+    }
+}
+
+impl Flags {
+    /// The variables that `-env` sets.
+    pub(super) fn assigned(&self) -> &[Assignment] {
+        &self.env
+    }
+
+    /// The hosts of a host file or `-hosts`.
+    fn listed_hosts(&self) -> Result<Option<HostList>, UsageError> {
+        Ok(match (&self.hostfile, &self.machinefile) {
+            (Some(path), _) => Some(HostList::from_file(path)?),
+            (_, Some(path)) => Some(HostList::from_file(path)?.bare_names_as_cores(false)),
+            _ => host_list("-hosts", &self.hosts)?,
+        })
+    }
+}
+
+/// Joins the values of a flag that takes hosts.
+pub(super) fn host_list(flag: &str, values: &[String]) -> Result<Option<HostList>, UsageError> {
+    let list = (!values.is_empty()).then(|| HostList::parse(&values.join("\n")));
+    list.transpose()
+        .map_err(|error| UsageError(format!("{flag}: {error}")))
+}
+
+/// A job of the parts' programs, with the hosts that they name for all of it.
+pub(super) fn job(
+    parts: &[Part],
+    variables: &Variables,
+) -> Result<(Job, Option<HostList>), UsageError> {
+    let (shared, own): (Vec<&Part>, Vec<&Part>) =
+        parts.iter().partition(|part| part.command.is_empty());
+    let mut job_hosts = None;
+    for Part { flags, .. } in &shared {
+        if flags.np.or(flags.c).is_some() {
+            return Err(UsageError(
+                "with a config file, -n goes on the line of each program".into(),
+            ));
+        }
+        for hosts in [flags.listed_hosts()?, host_list("-host", &flags.host)?]
+            .into_iter()
+            .flatten()
+        {
+            if job_hosts.replace(hosts).is_some() {
+                return Err(UsageError("the job's hosts are given twice".into()));
+            }
+        }
+    }
+
+    let is_alone = own.len() == 1;
+    let mut programs = Vec::new();
+    for Part { flags, command } in own {
+        let mut program = Program::new(&command[0]);
+        program.args(&command[1..]);
+        set_surroundings!(program, flags);
+        let default = if is_alone { &["PALS_NRANKS"][..] } else { &[] };
+        if let Some(ranks) = variables.unless(flags.np.or(flags.c), default, values::count)? {
+            program.ranks(ranks);
+        }
+        let (mut listed, mut hosts) = (flags.listed_hosts()?, host_list("-host", &flags.host)?);
+        if programs.is_empty() && job_hosts.is_none() {
+            job_hosts = listed.take().or_else(|| hosts.take_if(|_| is_alone));
+        }
+        if let Some(hosts) = hosts.or(listed) {
+            program.hosts(hosts);
+        }
+        programs.push(program);
+    }
+
+    let mut programs = programs.into_iter();
+    let mut job = Job::from(programs.next().ok_or_else(UsageError::no_program)?);
+    for program in programs {
+        job.program(program);
+    }
+    for Part { flags, .. } in shared {
+        set_surroundings!(job, flags);
+    }
+    Ok((job, job_hosts))
+}

@@ -1,0 +1,164 @@
+//! The one table of flags, from which parsing, help, the man page and completions all come.
+//!
+//! The table is a list of groups, each a clap [`Args`]. Building all of them would take a good part
+//! of a whole launch, so a group is built only when a flag is not found in those before it, and is
+//! parsed only if one of its flags was typed.
+
+use std::ffi::OsString;
+
+use clap::error::{ContextKind, ContextValue};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+
+use super::{UsageError, endings, environment, inert, launch, modes, part, placement, streams};
+
+/// A group of flags. The most used come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Group {
+    /// The flags that hold for one program. All others hold for the job, wherever they stand.
+    Part,
+    Placement,
+    Streams,
+    Environment,
+    Launch,
+    Endings,
+    Modes,
+    Inert,
+}
+
+type AddFlags = fn(Command) -> Command;
+
+/// In the order of [`Group`].
+const GROUPS: &[(Group, AddFlags)] = &[
+    (Group::Part, part::Flags::augment_args),
+    (Group::Placement, placement::Flags::augment_args),
+    (Group::Streams, streams::Flags::augment_args),
+    (Group::Environment, environment::Flags::augment_args),
+    (Group::Launch, launch::Flags::augment_args),
+    (Group::Endings, endings::Flags::augment_args),
+    (Group::Modes, modes::Flags::augment_args),
+    (Group::Inert, inert::add_flags),
+];
+
+/// A flag in the one spelling that clap knows, such as `--np=4`.
+pub(super) type Word = (Group, OsString);
+
+/// The groups built so far.
+#[derive(Default)]
+pub(super) struct Table {
+    built: Vec<Command>,
+}
+
+impl Table {
+    /// The flag that has this name, given without dashes.
+    pub(super) fn find(&mut self, name: &str) -> Option<(Group, &Arg)> {
+        let (group, position) = GROUPS.iter().find_map(|&(group, _)| {
+            let position = self
+                .command(group)
+                .get_arguments()
+                .position(|arg| is_named(arg, name));
+            Some((group, position?))
+        })?;
+        Some((group, self.command(group).get_arguments().nth(position)?))
+    }
+
+    /// Parses those of `words` that belong to `group`.
+    pub(super) fn read<T: FromArgMatches + Default>(
+        &mut self,
+        group: Group,
+        words: &[Word],
+    ) -> Result<T, UsageError> {
+        match self.matches(group, words)? {
+            Some(mut matches) => Ok(T::from_arg_matches_mut(&mut matches)?),
+            None => Ok(T::default()),
+        }
+    }
+
+    /// As [`read`](Self::read), untyped. `None` if no word belongs to the group.
+    pub(super) fn matches(
+        &mut self,
+        group: Group,
+        words: &[Word],
+    ) -> Result<Option<ArgMatches>, UsageError> {
+        let mut own = words
+            .iter()
+            .filter(|word| word.0 == group)
+            .map(|word| &word.1)
+            .peekable();
+        if own.peek().is_none() {
+            return Ok(None);
+        }
+        Ok(Some(self.command(group).try_get_matches_from_mut(own)?))
+    }
+
+    fn command(&mut self, group: Group) -> &mut Command {
+        while self.built.len() <= group as usize {
+            self.built.push(GROUPS[self.built.len()].1(empty()));
+        }
+        &mut self.built[group as usize]
+    }
+}
+
+fn empty() -> Command {
+    Command::new("rankrun")
+        .no_binary_name(true)
+        .disable_help_flag(true)
+        .disable_version_flag(true)
+}
+
+fn is_named(arg: &Arg, name: &str) -> bool {
+    if let &[letter] = name.as_bytes() {
+        let letter = char::from(letter);
+        arg.get_short() == Some(letter)
+            || arg
+                .get_all_short_aliases()
+                .is_some_and(|all| all.contains(&letter))
+    } else {
+        arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|all| all.contains(&name))
+    }
+}
+
+/// Every group in one command.
+pub(super) fn whole() -> Command {
+    GROUPS
+        .iter()
+        .fold(empty(), |command, (_, add_flags)| add_flags(command))
+}
+
+/// The known name that is most like `name`, if any comes close.
+pub(super) fn most_like(name: &str) -> Option<String> {
+    let error = whole()
+        .try_get_matches_from([format!("--{}", name.to_lowercase())])
+        .err();
+    match error
+        .as_ref()
+        .and_then(|error| error.get(ContextKind::SuggestedArg))
+    {
+        Some(ContextValue::String(flag)) => Some(flag.trim_start_matches('-').to_owned()),
+        _ => Table::default()
+            .find(&name.to_lowercase())
+            .map(|_| name.to_lowercase()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_share_a_spelling() {
+        whole().debug_assert();
+        assert!(
+            GROUPS
+                .iter()
+                .enumerate()
+                .all(|(index, (group, _))| *group as usize == index)
+        );
+    }
+
+    #[test]
+    fn a_plain_launch_builds_one_group() {
+        let mut table = Table::default();
+        assert!(table.find("n").is_some() && table.find("hostfile").is_some());
+        assert_eq!(table.built.len(), 1);
+    }
+}

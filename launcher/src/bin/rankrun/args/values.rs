@@ -1,0 +1,100 @@
+//! The kinds of value that several flags take, and the variables that stand in for flags.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use rankrun::placement::MAX_RANKS;
+
+use super::UsageError;
+
+/// The name of a value that may also be typed as two words, `NAME VALUE`.
+pub(super) const ASSIGNMENT: &str = "NAME=VALUE";
+
+/// A name and its value.
+pub(super) type Assignment = (OsString, OsString);
+
+/// The text before the first `=`, and the text after it if there is one.
+pub(super) fn split_at_equals(word: &OsStr) -> (&OsStr, Option<&OsStr>) {
+    let mut halves = word
+        .as_bytes()
+        .splitn(2, |&byte| byte == b'=')
+        .map(OsStr::from_bytes);
+    (halves.next().unwrap_or_default(), halves.next())
+}
+
+pub(super) fn assignment() -> impl TypedValueParser<Value = Assignment> {
+    OsStringValueParser::new().try_map(|word| match split_at_equals(&word) {
+        (name, Some(value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
+        _ => Err("the variable has no name"),
+    })
+}
+
+pub(super) fn count(text: &str) -> Result<u32, String> {
+    let count = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|count| (1..=MAX_RANKS).contains(count));
+    count.ok_or_else(|| format!("give a whole number from 1 to {MAX_RANKS}"))
+}
+
+pub(super) fn seconds(text: &str) -> Result<Duration, &'static str> {
+    // Thirty years, so that no deadline overflows.
+    const MOST: f64 = 1e9;
+    let seconds = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|seconds| (0.0..=MOST).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("give a number of seconds, such as 90 or 0.5")
+}
+
+/// Splits text into words as a shell would, expanding nothing.
+pub(super) fn shell_words(text: &str) -> Result<Vec<String>, &'static str> {
+    shlex::split(text).ok_or("a quotation mark is not closed")
+}
+
+/// The variables as the ranks will see them: what the command line sets beats the environment.
+#[derive(Default)]
+pub(super) struct Variables {
+    pub(super) assigned: Vec<Assignment>,
+}
+
+impl Variables {
+    /// A variable that is set and not empty.
+    pub(super) fn get(&self, name: &str) -> Option<OsString> {
+        let assigned = self.assigned.iter().rfind(|(assigned, _)| assigned == name);
+        let value = assigned
+            .map(|(_, value)| value.clone())
+            .or_else(|| std::env::var_os(name));
+        value.filter(|value| !value.is_empty())
+    }
+
+    /// The first of `names` that is set, with its value.
+    pub(super) fn first<'a>(&self, names: &[&'a str]) -> Option<(&'a str, OsString)> {
+        names.iter().find_map(|&name| Some((name, self.get(name)?)))
+    }
+
+    /// The flag's value if it was given, else that of the first of `names` that is set.
+    pub(super) fn unless<T, E: Display>(
+        &self,
+        flag: Option<T>,
+        names: &[&str],
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, UsageError> {
+        if flag.is_some() {
+            return Ok(flag);
+        }
+        let parse = |(name, value): (&str, OsString)| {
+            let value = value.to_string_lossy();
+            parse(&value)
+                .map_err(|why| UsageError(format!("invalid value '{value}' for {name}: {why}")))
+        };
+        self.first(names).map(parse).transpose()
+    }
+}

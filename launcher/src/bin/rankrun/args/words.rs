@@ -1,0 +1,156 @@
+//! The normaliser: from what was typed to the programs, and to flags in the form that clap reads.
+//!
+//! A flag takes one dash or two, and its value after `=` or as the next word. The table says how
+//! many words that is, so a value is never taken for the program or for a `:`. From the program to
+//! the next `:`, words are the program's own and are kept byte for byte.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use clap::{Arg, ArgAction};
+
+use super::UsageError;
+use super::table::{self, Group, Table, Word};
+use super::values::{ASSIGNMENT, split_at_equals};
+
+/// The stretch of a command line between two colons.
+#[derive(Debug, Default)]
+pub(super) struct Section {
+    /// The flags of [`Group::Part`].
+    pub(super) flags: Vec<Word>,
+    /// The program and its arguments; empty if the section has only flags.
+    pub(super) command: Vec<OsString>,
+}
+
+/// Splits `typed` into at least one section, adding the flags that hold for the whole job to `job`.
+pub(super) fn split(
+    table: &mut Table,
+    typed: impl IntoIterator<Item = OsString>,
+    job: &mut Vec<Word>,
+) -> Result<Vec<Section>, UsageError> {
+    let mut typed = typed.into_iter();
+    let mut sections = Vec::new();
+    let mut section = Section::default();
+    let mut reads_flags = true;
+    while let Some(word) = typed.next() {
+        if word == ":" {
+            sections.push(std::mem::take(&mut section));
+            reads_flags = true;
+        } else if reads_flags && word == "--" {
+            reads_flags = false;
+        } else if reads_flags && is_flag(&word) {
+            let (flag, repeats) = flag(table, &word, &mut typed)?;
+            let flags = if flag.0 == Group::Part {
+                &mut section.flags
+            } else {
+                &mut *job
+            };
+            // Build systems and MPMD lines often say the same thing twice.
+            if repeats || !flags.contains(&flag) {
+                flags.push(flag);
+            }
+        } else {
+            reads_flags = false;
+            section.command.push(word);
+        }
+    }
+    sections.push(section);
+    Ok(sections)
+}
+
+/// What word processors and web pages turn dashes into.
+const LONG_DASHES: [char; 3] = ['\u{2013}', '\u{2014}', '\u{2212}'];
+
+fn is_flag(word: &OsStr) -> bool {
+    word.as_bytes().starts_with(b"-") || word.to_string_lossy().starts_with(LONG_DASHES)
+}
+
+/// Reads one flag with its value. Also tells whether repeating it adds anything.
+fn flag(
+    table: &mut Table,
+    word: &OsStr,
+    rest: &mut impl Iterator<Item = OsString>,
+) -> Result<(Word, bool), UsageError> {
+    let (spelling, mut attached) = split_at_equals(word);
+    let spelling = spelling.to_string_lossy();
+    let mut name = match &*spelling {
+        // The one pair that differs: `-env` is Hydra's, for one program, and `--env` is PALS's.
+        "--env" => "genv",
+        other => other
+            .strip_prefix("--")
+            .or(other.strip_prefix('-'))
+            .unwrap_or(other),
+    };
+    // `-n4`. No name ends in a digit.
+    let letters = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    if attached.is_none() && letters.len() < name.len() {
+        attached = Some(OsStr::new(&name[letters.len()..]));
+        name = letters;
+    }
+    let Some((group, arg)) = table.find(name) else {
+        return Err(unknown(&spelling));
+    };
+
+    let mut next = || {
+        let wanted = arg
+            .get_value_names()
+            .and_then(<[_]>::first)
+            .map_or("VALUE", |name| name.as_str());
+        rest.next()
+            .ok_or_else(|| UsageError(format!("{spelling} needs a value: {spelling} {wanted}")))
+    };
+    let mut value = match attached {
+        Some(value) => Some(value.to_owned()),
+        None if needs_value(arg) => Some(next()?),
+        None => None,
+    };
+    if let Some(value) = &mut value
+        && arg
+            .get_value_names()
+            .is_some_and(|names| names == [ASSIGNMENT])
+        && !value.as_bytes().contains(&b'=')
+    {
+        value.push("=");
+        value.push(next()?);
+    }
+
+    let mut word = OsString::from(match arg.get_long() {
+        Some(long) => format!("--{long}"),
+        None => format!("-{name}"),
+    });
+    if let Some(value) = value {
+        word.push("=");
+        word.push(value);
+    }
+    Ok((
+        (group, word),
+        matches!(arg.get_action(), ArgAction::Append | ArgAction::Count),
+    ))
+}
+
+fn needs_value(arg: &Arg) -> bool {
+    arg.get_action().takes_values()
+        && arg
+            .get_num_args()
+            .is_none_or(|range| range.min_values() > 0)
+}
+
+fn unknown(spelling: &str) -> UsageError {
+    let name = spelling.trim_start_matches('-');
+    let advice = if name.contains(LONG_DASHES) {
+        "it has a typographic dash where '-' belongs".to_owned()
+    } else if let Some(known) = table::most_like(name) {
+        let dashes = if spelling.starts_with("--") {
+            "--"
+        } else {
+            "-"
+        };
+        format!("did you mean {dashes}{known}?")
+    } else {
+        "see rankrun --help".to_owned()
+    };
+    UsageError(format!(
+        "unknown flag {}; {advice}",
+        spelling.escape_debug()
+    ))
+}

@@ -1,0 +1,180 @@
+//! What `--dry-run` and `-print-rank-map` print.
+
+use std::fmt::Write as _;
+use std::io::{self, Write};
+
+use rankrun::pinning::RankPlan;
+use rankrun::placement::{PlacedRank, Placement};
+use rankrun::{Job, Plan};
+use serde::Serialize;
+
+use crate::args::Format;
+
+/// A line such as `(a:0,2)` for each host that has ranks, as Intel MPI prints.
+pub(crate) fn rank_map(placement: &Placement) -> String {
+    let mut map = String::new();
+    for (host, ranks) in placement.hosts.iter().zip(by_host(placement)) {
+        if !ranks.is_empty() {
+            let ranks: Vec<String> = ranks.iter().map(|placed| placed.rank.to_string()).collect();
+            // Writing to a string cannot fail.
+            let _ = writeln!(map, "({}:{})", host.name, ranks.join(","));
+        }
+    }
+    map
+}
+
+pub(crate) fn dry_run(
+    out: &mut impl Write,
+    job: &Job,
+    plan: &Plan,
+    format: Format,
+) -> io::Result<()> {
+    match format {
+        Format::Text => table(out, job, &plan.placement).and_then(|()| unasked(out, plan)),
+        Format::Json => json(out, job, plan),
+    }
+}
+
+fn by_host(placement: &Placement) -> Vec<Vec<PlacedRank>> {
+    let mut ranks = vec![Vec::new(); placement.hosts.len()];
+    placement
+        .ranks()
+        .for_each(|placed| ranks[placed.host as usize].push(placed));
+    ranks
+}
+
+/// A row for each program on each host.
+fn table(out: &mut impl Write, job: &Job, placement: &Placement) -> io::Result<()> {
+    let mut rows = vec![["host", "count", "ranks", "program"].map(String::from)];
+    for (host, ranks) in placement.hosts.iter().zip(by_host(placement)) {
+        for ranks in ranks.chunk_by(|a, b| a.part == b.part) {
+            let program = job.programs()[ranks[0].part as usize]
+                .name()
+                .display()
+                .to_string();
+            let numbers: Vec<u32> = ranks.iter().map(|placed| placed.rank).collect();
+            rows.push([
+                host.name.clone(),
+                ranks.len().to_string(),
+                fold(&numbers),
+                program,
+            ]);
+        }
+    }
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].len())
+            .max()
+            .unwrap_or(0)
+            .min(60)
+    };
+    let (hosts, counts, ranges) = (width(0), width(1), width(2));
+    for [host, count, ranks, program] in &rows {
+        writeln!(
+            out,
+            "{host:hosts$}  {count:>counts$}  {ranks:ranges$}  {program}"
+        )?;
+    }
+    Ok(())
+}
+
+/// Says for which hosts the plan is incomplete, and why.
+fn unasked(out: &mut impl Write, plan: &Plan) -> io::Result<()> {
+    let hosts = plan
+        .placement
+        .hosts
+        .iter()
+        .zip(plan.placement.ranks_by_host())
+        .zip(&plan.hosts);
+    let unasked = hosts.filter(|((_, ranks), plan)| *ranks > 0 && plan.is_none());
+    let names = rankrun::hosts::fold(unasked.map(|((host, _), _)| &host.name));
+    if !names.is_empty() {
+        writeln!(
+            out,
+            "\nThe CPUs of {names} are not known; where a count depends on them, this host's are used."
+        )?;
+    }
+    plan.unanswered
+        .iter()
+        .try_for_each(|failure| writeln!(out, "{failure}"))
+}
+
+/// Rising numbers as `0-3,8`, or as `0,4,...,96` if they are many and evenly spaced.
+fn fold(numbers: &[u32]) -> String {
+    if let &[first, second, _, _, .., last] = numbers
+        && second - first > 1
+        && numbers
+            .windows(2)
+            .all(|pair| pair[1] - pair[0] == second - first)
+    {
+        return format!("{first},{second},...,{last}");
+    }
+    let ranges = numbers
+        .chunk_by(|a, b| a + 1 == *b)
+        .map(|range| match range {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => range[0].to_string(),
+        });
+    ranges.collect::<Vec<_>>().join(",")
+}
+
+/// The fields of `--dry-run --json`. Outside scripts rely on them.
+#[derive(Serialize)]
+struct Rank<'a> {
+    rank: u32,
+    host: &'a str,
+    /// `None` if the rank is not bound, or if its host was not asked.
+    cpus: Option<Vec<u32>>,
+    gpus: Vec<serde_json::Value>,
+    local_rank: usize,
+    /// The position of its program on the command line.
+    app: u32,
+    program: &'a str,
+}
+
+/// One rank a line, so that a large job is never held in memory.
+fn json(out: &mut impl Write, job: &Job, plan: &Plan) -> io::Result<()> {
+    let programs: Vec<_> = job
+        .programs()
+        .iter()
+        .map(|program| program.name().to_string_lossy())
+        .collect();
+    let mut seen = vec![0; plan.placement.hosts.len()];
+    let unknown = RankPlan::default();
+    write!(out, "{{\"ranks\": [")?;
+    for PlacedRank { rank, host, part } in plan.placement.ranks() {
+        let host = host as usize;
+        let local_rank = seen[host];
+        seen[host] += 1;
+        let host_plan = plan.hosts.get(host).and_then(Option::as_ref);
+        let own = host_plan
+            .and_then(|plan| plan.ranks.get(local_rank))
+            .unwrap_or(&unknown);
+        // A GPU is an index, or else a UUID.
+        let gpu = |name: &String| {
+            name.parse::<u32>()
+                .map_or_else(|_| name.as_str().into(), Into::into)
+        };
+        let record = Rank {
+            rank,
+            host: &plan.placement.hosts[host].name,
+            cpus: own
+                .cpus
+                .as_ref()
+                .filter(|_| own.pinned)
+                .map(|cpus| cpus.iter().collect()),
+            gpus: own.gpus.iter().map(gpu).collect(),
+            local_rank,
+            app: part,
+            program: &programs[part as usize],
+        };
+        write!(out, "{}\n  ", if rank == 0 { "" } else { "," })?;
+        serde_json::to_writer(&mut *out, &record)?;
+    }
+    let unanswered: Vec<String> = plan.unanswered.iter().map(ToString::to_string).collect();
+    writeln!(
+        out,
+        "\n], \"unanswered\": {}}}",
+        serde_json::to_string(&unanswered)?
+    )
+}

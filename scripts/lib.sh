@@ -78,3 +78,20 @@ install_rust() {
     say "installing the stable Rust toolchain with rustup"
     rustup toolchain install stable --no-self-update
 }
+
+# provide FOLDER INSTALLER SPEC...: fills a folder of the cache, unless it already holds these specs.
+# The list of specs is written last, so an interrupted install is redone.
+provide() {
+    local folder=$RANKRUN_TESTS_CACHE/$1 installer=$2
+    shift 2
+    [[ -f $folder/.installed && $(<"$folder/.installed") == "$*" ]] && return
+    say "installing $* in $folder"
+    rm -rf "$folder"
+    "$installer" "$folder" "$@"
+    echo "$*" >"$folder/.installed"
+}
+
+from_pypi() {
+    /usr/bin/python3 -m venv "$1" # Debian's Python, which the test hosts have too.
+    "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
+}

@@ -47,7 +47,7 @@ pub use rankrun_proxy::bootstrap::LocalProxy;
 #[cfg(feature = "cli")]
 pub use rankrun_proxy::log_to_stderr;
 pub use rankrun_proxy::process::keeper::OWN_FAILURE;
-pub use rankrun_proxy::wire::{Clue, LinkFailure, Phase, Status, Stream, Trouble, Usage};
+pub use rankrun_proxy::terms::{Clue, LinkFailure, Phase, Status, Stream, Trouble, Usage};
 pub use rankrun_proxy::{make_room_for_descriptors, serve_if_proxy};
 
 pub use self::event::{Event, Notice, RankExit};

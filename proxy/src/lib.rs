@@ -4,6 +4,7 @@
 //! here changes with every version.
 //!
 //! - [`wire`] is what nodes say to each other, and [`link`] carries it.
+//! - [`terms`] is the part of that which embedders see.
 //! - [`tree`] routes it, and [`bootstrap`] starts each node's children.
 //! - `ranks` runs a job's ranks on one host, with the help of [`process`].
 
@@ -16,6 +17,7 @@ pub mod process;
 mod ranks;
 pub mod readable;
 mod serve;
+pub mod terms;
 pub mod tree;
 pub mod wire;
 

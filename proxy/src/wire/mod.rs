@@ -18,6 +18,8 @@ pub use job::*;
 pub use report::*;
 pub use tree::*;
 
+pub use crate::terms::*;
+
 /// A host's number among the hosts of one tree.
 pub type HostId = u32;
 
@@ -28,25 +30,6 @@ pub struct JobId {
     pub launch: u32,
     /// 0 for the ranks that the user started; each spawn adds one.
     pub world: u32,
-}
-
-/// One of a rank's two output streams. Each has its own credit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Stream {
-    /// Standard output.
-    Stdout = 0,
-    /// Standard error.
-    Stderr = 1,
-}
-
-impl Stream {
-    /// Both streams, in the order of their indices.
-    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
-
-    /// `stdout` or `stderr`.
-    pub fn name(self) -> &'static str {
-        ["stdout", "stderr"][self as usize]
-    }
 }
 
 /// A message from a parent to a child.

@@ -1,11 +1,11 @@
-//! The wire types that describe the tree itself: hosts, settings, and how links fail.
+//! The wire types that describe the tree itself: its hosts and its settings.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HostId, Status};
+use super::HostId;
 use crate::bootstrap::Bootstrap;
 
 /// A host on which to start a proxy.
@@ -38,64 +38,4 @@ pub struct Settings {
     pub link_timeout: Duration,
     /// The most detailed `tracing` level that proxies log, if they log at all.
     pub log_level: Option<String>,
-}
-
-/// Why a link did not come up, or went down.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum LinkFailure {
-    /// The command that starts the proxy could not be run at all.
-    #[error("cannot run {starter}: {error}")]
-    CannotRun {
-        /// The command.
-        starter: String,
-        /// What the system said.
-        error: String,
-    },
-    /// The command that carried the link ended.
-    #[error("{starter} {status}{}", quoted(said))]
-    Ended {
-        /// The command.
-        starter: String,
-        /// How it ended.
-        status: Status,
-        /// The end of its standard error.
-        said: String,
-    },
-    /// The host was reached, but the proxy's executable is not there.
-    #[error("{} is not there, or cannot be run{}", proxy.display(), quoted(said))]
-    NoProxy {
-        /// The executable.
-        proxy: PathBuf,
-        /// What the remote shell said.
-        said: String,
-    },
-    /// The link closed, and nothing tells why.
-    #[error("the link closed")]
-    Closed,
-    /// Nothing came for too long.
-    #[error("no answer for {} s{}", after.as_secs_f32(), quoted(said))]
-    Silent {
-        /// How long.
-        after: Duration,
-        /// The end of the starter's standard error.
-        said: String,
-    },
-    /// The proxy is another build of rankrun.
-    #[error("the proxy there is rankrun {theirs}, and this is rankrun {ours}")]
-    Version {
-        /// The proxy's version.
-        theirs: String,
-        /// The parent's.
-        ours: String,
-    },
-    /// What arrived is not rankrun's protocol.
-    #[error("the link carried something other than rankrun's messages: {0}")]
-    Junk(String),
-}
-
-fn quoted(said: &str) -> String {
-    match said {
-        "" => String::new(),
-        said => format!(": \"{said}\""),
-    }
 }

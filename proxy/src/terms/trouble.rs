@@ -1,0 +1,99 @@
+//! What can go wrong with a job on one host.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// Why a host cannot go on with a job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Trouble {
+    /// The program is not there.
+    #[error("program {program:?} not found")]
+    NotFound {
+        /// The name that was given.
+        program: PathBuf,
+    },
+    /// The program is there, but cannot be run.
+    #[error("cannot run {program:?}: {error}")]
+    NotExecutable {
+        /// The file.
+        program: PathBuf,
+        /// Why.
+        error: String,
+    },
+    /// The working directory cannot be entered.
+    #[error("cannot enter the working directory {path:?}: {error}")]
+    Directory {
+        /// The directory.
+        path: PathBuf,
+        /// What the system said.
+        error: String,
+    },
+    /// A file for the ranks' output cannot be written.
+    #[error("cannot write the output file {path:?}: {error}")]
+    OutputFile {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        error: String,
+    },
+    /// The ranks cannot be bound as asked.
+    #[error("{0}")]
+    Pinning(String),
+    /// A rank sent something that is not PMI.
+    #[error("{} sent something that is not PMI: {error}", rank.map_or("a process".into(), |rank| format!("rank {rank}")))]
+    Pmi {
+        /// The rank, if it had said who it is.
+        rank: Option<u32>,
+        /// What was wrong.
+        error: String,
+    },
+    /// The system refused something that running ranks takes.
+    #[error("cannot {action}: {error}")]
+    System {
+        /// What was tried.
+        action: String,
+        /// What the system said.
+        error: String,
+    },
+    /// Processes of the job outlived SIGKILL.
+    #[error("these processes did not end on SIGKILL: {}", .0.join(", "))]
+    Unkillable(Vec<String>),
+}
+
+impl Trouble {
+    /// The system refused `action`.
+    pub(crate) fn system(action: &str, error: impl Into<std::io::Error>) -> Self {
+        let error = error.into();
+        let remedy = match error.raw_os_error() {
+            Some(libc::EMFILE) => "; raise the hard limit on open files (ulimit -Hn)",
+            Some(libc::EAGAIN) => {
+                "; raise the limit on processes (ulimit -u, or the cgroup's pids.max)"
+            }
+            _ => "",
+        };
+        Self::System {
+            action: action.into(),
+            error: describe(&error) + remedy,
+        }
+    }
+}
+
+/// An error in the system's own words, without its number.
+pub fn describe(error: &std::io::Error) -> String {
+    match error.raw_os_error() {
+        Some(number) => nix::errno::Errno::from_raw(number).desc().into(),
+        None => error.to_string(),
+    }
+}
+
+/// A known cause of a rank's failure.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Clue {
+    /// The dynamic loader could not start the program, and said this.
+    Loader(String),
+    /// The MPI library found its inherited PMI socket closed.
+    PmiSocketClosed,
+}

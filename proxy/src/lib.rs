@@ -13,6 +13,7 @@ pub mod clock;
 pub mod link;
 mod loopback;
 pub mod mailbox;
+pub mod private_socket;
 pub mod process;
 mod ranks;
 pub mod readable;

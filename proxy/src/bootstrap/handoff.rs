@@ -2,16 +2,14 @@
 //!
 //! A rank that reads the very descriptor takes only what it wants of it, at full speed. The
 //! descriptor is sent before the order that starts the job, so it is there when the proxy looks.
-#![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use nix::sys::socket::{
-    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg,
-    sendmsg, socketpair,
-};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
+
+use crate::private_socket::{receive_descriptor, send_descriptor};
 
 /// The launcher's end.
 #[derive(Debug)]
@@ -27,16 +25,7 @@ impl Handoff {
 
     /// Sends the standard input of a launch.
     pub fn send(&self, launch: u32, fd: BorrowedFd<'_>) -> io::Result<()> {
-        let (launch, fds) = (launch.to_le_bytes(), [fd.as_raw_fd()]);
-        let (data, rights) = ([IoSlice::new(&launch)], [ControlMessage::ScmRights(&fds)]);
-        sendmsg::<()>(
-            self.0.as_raw_fd(),
-            &data,
-            &rights,
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        )?;
-        Ok(())
+        send_descriptor(self.0.as_fd(), launch, Some(fd))
     }
 }
 
@@ -56,22 +45,9 @@ impl Pickup {
     /// The standard input of a launch, if it was sent.
     pub(crate) fn take(&mut self, launch: u32) -> Option<OwnedFd> {
         while !self.arrived.contains_key(&launch) {
-            let (owner, fd) = self.receive()?;
-            self.arrived.insert(owner, fd);
+            let (owner, fd) = receive_descriptor(self.socket.as_fd()).ok()?;
+            self.arrived.insert(owner, fd?);
         }
         self.arrived.remove(&launch)
-    }
-
-    fn receive(&self) -> Option<(u32, OwnedFd)> {
-        let (mut launch, mut space) = ([0; 4], nix::cmsg_space!(RawFd));
-        let mut data = [IoSliceMut::new(&mut launch)];
-        let (socket, flags) = (self.socket.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
-        let message = recvmsg::<()>(socket, &mut data, Some(&mut space), flags).ok()?;
-        let ControlMessageOwned::ScmRights(fds) = message.cmsgs().ok()?.next()? else {
-            return None;
-        };
-        // SAFETY: the kernel has just made this descriptor, and nothing else knows of it.
-        let fd = unsafe { OwnedFd::from_raw_fd(*fds.first()?) };
-        Some((u32::from_le_bytes(launch), fd))
     }
 }

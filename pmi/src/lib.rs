@@ -29,5 +29,5 @@ mod world;
 pub use client::{Client, ClientError, Version};
 pub use codec::ProtocolError;
 pub use mapping::process_mapping;
-pub use server::{Connection, Event, RequestId, Server};
+pub use server::{Connection, Event, RequestId, Server, printable};
 pub use world::{Answer, LocalRank, Request, Spawn, SpawnProgram, World};

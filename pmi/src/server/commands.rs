@@ -245,7 +245,8 @@ fn ring_key(side: &str, rank: u32) -> Vec<u8> {
     format!("\0ring-{side}-{rank}").into_bytes()
 }
 
-fn printable(text: &[u8]) -> Option<String> {
+/// A rank's reason for an abort, cut to 1,000 characters and made safe to print. `None` if blank.
+pub fn printable(text: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(text.trim_ascii());
     let tame = |c: char| if c.is_control() { ' ' } else { c };
     (!text.is_empty()).then(|| text.chars().take(1000).map(tame).collect())

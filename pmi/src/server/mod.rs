@@ -15,6 +15,7 @@ use bytes::Bytes;
 use crate::codec::{Asked, Command, Dialect, Message, Reply};
 use crate::store::Store;
 use crate::{Answer, LocalRank, ProtocolError, Request, Spawn, World};
+pub use commands::printable;
 use replies::{Caller, Replies};
 
 /// One socket to a client.

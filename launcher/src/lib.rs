@@ -28,6 +28,7 @@
 //! children.
 
 mod caller;
+mod dynamic;
 mod environment;
 mod event;
 pub mod hosts;

@@ -15,9 +15,18 @@ pub enum Error {
     #[error("{origin} leaves none of the usable CPUs, which are {usable}")]
     NoCpus { origin: String, usable: CpuSet },
     #[error("{origin} names CPU {outside}, but the usable CPUs are {usable}")]
-    CpuOutside { origin: String, outside: CpuSet, usable: CpuSet },
+    CpuOutside {
+        origin: String,
+        outside: CpuSet,
+        usable: CpuSet,
+    },
     #[error("{origin} names {level} {index}, but there are only {count}, numbered from 0")]
-    NoSuchObject { origin: String, level: Level, index: u32, count: u32 },
+    NoSuchObject {
+        origin: String,
+        level: Level,
+        index: u32,
+        count: u32,
+    },
     #[error("{origin} needs a level that this machine does not have: {level}")]
     NoSuchLevel { origin: String, level: Level },
     #[error("the memory policy names NUMA node {outside}, but the usable nodes are {usable}")]

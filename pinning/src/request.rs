@@ -69,7 +69,9 @@ pub struct GpuRequest {
 impl Request {
     /// Whether the plan depends on where the caches are. They are most of a topology's load time.
     pub(crate) fn needs_caches(&self) -> bool {
-        let Policy::Layout(layout) = &self.policy else { return false };
+        let Policy::Layout(layout) = &self.policy else {
+            return false;
+        };
         let is_cache = |level| (Level::L1..=Level::L3).contains(&level);
         is_cache(layout.bind.level) || is_cache(layout.map.level) || layout.rotation.is_some()
     }

@@ -6,6 +6,7 @@
 //! - [`wire`] is what nodes say to each other, and [`link`] carries it.
 //! - [`terms`] is the part of that which embedders see.
 //! - [`tree`] routes it, and [`bootstrap`] starts each node's children.
+//! - [`pmix`] hosts the server that Open MPI's ranks need.
 //! - `ranks` runs a job's ranks on one host, with the help of [`process`].
 
 pub mod bootstrap;
@@ -13,6 +14,7 @@ pub mod clock;
 pub mod link;
 mod loopback;
 pub mod mailbox;
+pub mod pmix;
 pub mod private_socket;
 pub mod process;
 mod ranks;

@@ -4,6 +4,7 @@
 
 use std::io::{self, BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::os::fd::AsRawFd;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -17,9 +18,12 @@ pub(crate) struct Loopback {
 }
 
 impl Loopback {
-    /// Listens on a free port.
+    /// Listens on a free port. Fails if nobody could connect to it.
     pub(crate) fn bind() -> io::Result<Self> {
         let socket = TcpSocket::new_v4()?;
+        if !is_up(&socket)? {
+            return Err(io::Error::other("the loopback interface is down"));
+        }
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, socket.local_addr()?.port());
         let listener = socket.listen(BACKLOG)?;
@@ -42,6 +46,20 @@ impl Loopback {
             }
             tracing::warn!(%peer, "refused a connection from another user");
         }
+    }
+}
+
+/// Binding to 127.0.0.1 succeeds even while the interface is down.
+#[allow(unsafe_code)]
+fn is_up(socket: &impl AsRawFd) -> io::Result<bool> {
+    // SAFETY: all zeroes are a valid `ifreq`, this request writes within it, and what it writes is
+    // the union's field of flags.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
+        let result = libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &mut request);
+        nix::errno::Errno::result(result)?;
+        Ok(i32::from(request.ifr_ifru.ifru_flags) & libc::IFF_UP != 0)
     }
 }
 

@@ -34,7 +34,17 @@ static CAN_SERVE: AtomicBool = AtomicBool::new(false);
 /// Call it at the top of `main`, before any thread is started.
 pub fn serve_if_proxy() {
     let mut args = std::env::args_os().skip(1);
-    if args.next().is_none_or(|arg| arg != PROXY_FLAG) {
+    let flag = args.next();
+    if flag
+        .as_ref()
+        .is_some_and(|flag| flag == crate::pmix::SERVER_FLAG)
+    {
+        match crate::pmix::serve(args.next().unwrap_or_default().into()) {
+            Ok(()) => keeper::exit(0),
+            Err(error) => fail(&describe(&error)),
+        }
+    }
+    if flag.is_none_or(|flag| flag != PROXY_FLAG) {
         return CAN_SERVE.store(true, Ordering::Relaxed);
     }
     let pickup = args.next().filter(|arg| arg == HANDOFF_ARG).and_then(|_| {

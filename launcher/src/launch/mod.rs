@@ -9,6 +9,7 @@ mod delivery;
 pub(crate) mod prepare;
 #[cfg(test)]
 mod simulation;
+mod spawning;
 pub(crate) mod spec;
 mod supervise;
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
+use rankrun_proxy::pmix;
 use rankrun_proxy::wire::{JobSpec, OutputSpec, ProgramSpec, Run, StdinSpec};
 
 use super::prepare::Sites;
@@ -114,6 +115,7 @@ pub(crate) fn build(job: &Job, sites: &Sites) -> Result<JobSpec, Failure> {
             .into_iter()
             .map(|filter| environment::layers(job, filter))
             .collect(),
+        pmix: pmix_settings(placement)?,
         world,
         hosts,
         runs,
@@ -127,6 +129,16 @@ pub(crate) fn build(job: &Job, sites: &Sites) -> Result<JobSpec, Failure> {
         pinning: pinning(job),
         hold: job.pinning.gpus.is_some(),
     })
+}
+
+fn pmix_settings(placement: &Placement) -> Result<pmix::Settings, Failure> {
+    let secret =
+        pmix::Secret::generate().map_err(|error| Failure::system("make a secret", &error))?;
+    let hosts = placement.hosts.iter().zip(placement.ranks_by_host());
+    let slots = hosts.map(|(host, ranks)| host.slots.unwrap_or(1).max(ranks));
+    let is_counted = !matches!(&placement.hosts[..], [host] if host.slots.is_none());
+    let slots = is_counted.then(|| slots.fold(0, u32::saturating_add).min(MAX_RANKS));
+    Ok(pmix::Settings { secret, slots })
 }
 
 fn program_spec(

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::control::{Action, Control, Rules};
 use super::delivery::Delivery;
 use super::prepare::Sites;
+use super::spawning::Spawner;
 use super::{Command, Launch, spec};
 use crate::pool::{FromPool, ToPool};
 use crate::stdio::feed::Feed;
@@ -28,6 +29,7 @@ struct Supervisor {
     launch: Launch,
     control: Control,
     delivery: Delivery,
+    spawner: Spawner,
     feed: Option<Feed>,
     /// Whoever waits for the ranks to stop, and until when.
     stopping: Option<(oneshot::Sender<()>, Duration)>,
@@ -58,10 +60,12 @@ pub(super) async fn run(launch: Launch, sites: Sites) -> Result<Outcome, Failure
     });
     launch.events.post(Event::Placed(sites.placement.clone()));
     control.start_world(spec);
+    let spawner = Spawner::new(sites.placement.clone(), control.spec(0));
     let mut supervisor = Supervisor {
         launch,
         control,
         delivery,
+        spawner,
         feed,
         stopping: None,
         reader_watch: None,
@@ -222,6 +226,12 @@ impl Supervisor {
 
     fn handle_pool(&mut self, message: FromPool) {
         let now = self.launch.clock.now();
+        let Some(message) = self
+            .spawner
+            .handle(message, &self.launch, &mut self.control, now)
+        else {
+            return;
+        };
         match message {
             FromPool::Report { world, report } => match report {
                 Report::Output {
@@ -238,12 +248,6 @@ impl Supervisor {
                     .for_each(|feed| feed.handle_taken(host)),
                 Report::StdinClosed(host) => {
                     drop(self.feed.take_if(|feed| !feed.handle_closed(host)))
-                }
-                Report::Request { host, id, .. } => {
-                    let answer = rankrun_pmi::Answer::Failed("not_supported".into());
-                    self.launch
-                        .seat
-                        .order(world, Some(host), Order::Answer(id, answer));
                 }
                 report => self.control.handle_report(world, report, now),
             },

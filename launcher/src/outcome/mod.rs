@@ -8,6 +8,7 @@ use std::time::Duration;
 use rankrun_proxy::process::keeper::OWN_FAILURE;
 use rankrun_proxy::wire::{Clue, LinkFailure, Phase, Status, Stream, Trouble, describe};
 
+pub(crate) use self::wording::name_ranks;
 use crate::{RankExit, placement};
 
 /// The exit status for a bad command line or host file.

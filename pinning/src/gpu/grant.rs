@@ -31,8 +31,17 @@ impl Grant {
         ranks: usize,
         env: Env,
     ) -> Result<Self, GpuError> {
-        let vendor = host.gpus.iter().map(|gpu| gpu.vendor).min().ok_or(GpuError::NonePresent)?;
-        let present: Vec<&Gpu> = host.gpus.iter().filter(|gpu| gpu.vendor == vendor).collect();
+        let vendor = host
+            .gpus
+            .iter()
+            .map(|gpu| gpu.vendor)
+            .min()
+            .ok_or(GpuError::NonePresent)?;
+        let present: Vec<&Gpu> = host
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.vendor == vendor)
+            .collect();
         let variables = vendor.variables();
         let per_rank = wanted.per_rank.max(1) as usize;
 
@@ -44,13 +53,16 @@ impl Grant {
         let (mut origin, list) = outer.unwrap_or(("the host".into(), join(0..present.len())));
         let mut gpus = Vec::new();
         for name in names(&list) {
-            gpus.push(find(name, &present, host).ok_or_else(|| missing(&origin, name, present.len()))?);
+            gpus.push(
+                find(name, &present, host).ok_or_else(|| missing(&origin, name, present.len()))?,
+            );
         }
         if let Some((inner_origin, list)) = inner {
             origin = inner_origin;
             let pick = |name: &str| {
                 let gpu = name.parse().ok().and_then(|index: usize| gpus.get(index));
-                gpu.cloned().ok_or_else(|| missing(&origin, name, gpus.len()))
+                gpu.cloned()
+                    .ok_or_else(|| missing(&origin, name, gpus.len()))
             };
             gpus = names(&list).map(pick).collect::<Result<_, _>>()?;
         }
@@ -69,7 +81,12 @@ impl Grant {
         }
         if !enough {
             let (granted, sharing_helps) = (gpus.len() as u32, gpus.len() >= per_rank);
-            return Err(GpuError::TooFew { needed, granted, origin, sharing_helps });
+            return Err(GpuError::TooFew {
+                needed,
+                granted,
+                origin,
+                sharing_helps,
+            });
         }
 
         let companions = match vendor {
@@ -84,14 +101,24 @@ impl Grant {
                 ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE".into()),
             ],
         };
-        Ok(Self { gpus, per_rank, variable: variables[0], companions })
+        Ok(Self {
+            gpus,
+            per_rank,
+            variable: variables[0],
+            companions,
+        })
     }
 
     /// Each rank's GPUs. None gets a second rank before all have one, and at each such step the
     /// ranks that are nearest to a GPU choose first.
     pub(crate) fn nearest(&self, masks: &[Option<CpuSet>]) -> Vec<Vec<usize>> {
         let distances: Vec<Vec<u8>> = (masks.iter())
-            .map(|mask| self.gpus.iter().map(|gpu| gpu.distance(mask.as_ref())).collect())
+            .map(|mask| {
+                self.gpus
+                    .iter()
+                    .map(|gpu| gpu.distance(mask.as_ref()))
+                    .collect()
+            })
             .collect();
         let mut picks = vec![Vec::new(); masks.len()];
         let mut waiting: Vec<usize> = (0..masks.len()).collect();
@@ -114,7 +141,11 @@ impl Grant {
         picks
     }
 
-    pub(crate) fn any_on_other_socket(&self, masks: &[Option<CpuSet>], picks: &[Vec<usize>]) -> bool {
+    pub(crate) fn any_on_other_socket(
+        &self,
+        masks: &[Option<CpuSet>],
+        picks: &[Vec<usize>],
+    ) -> bool {
         let mut ranks = masks.iter().zip(picks);
         ranks.any(|(mask, gpus)| self.gpus[gpus[0]].distance(mask.as_ref()) == FAR)
     }
@@ -125,9 +156,17 @@ impl Grant {
 
     /// The names of a rank's GPUs, and the variables that give them to it.
     pub(crate) fn settings(&self, picks: &[usize]) -> (Vec<String>, Vec<(String, String)>) {
-        let names: Vec<String> = picks.iter().map(|&gpu| self.gpus[gpu].name.clone()).collect();
-        let settings = [(self.variable, names.join(","))].into_iter().chain(self.companions.clone());
-        (names, settings.map(|(name, value)| (name.into(), value)).collect())
+        let names: Vec<String> = picks
+            .iter()
+            .map(|&gpu| self.gpus[gpu].name.clone())
+            .collect();
+        let settings = [(self.variable, names.join(","))]
+            .into_iter()
+            .chain(self.companions.clone());
+        (
+            names,
+            settings.map(|(name, value)| (name.into(), value)).collect(),
+        )
     }
 }
 
@@ -145,18 +184,29 @@ impl Granted {
 }
 
 fn join(numbers: impl IntoIterator<Item: ToString>) -> String {
-    numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",")
+    numbers
+        .into_iter()
+        .map(|number| number.to_string())
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// The names in a list, each once. Schedulers write "none" as an empty list, `-1` or `NoDevFiles`.
 fn names(list: &str) -> impl Iterator<Item = &str> {
     let mut seen = std::collections::HashSet::new();
-    let names = list.split(',').map(str::trim).take_while(|name| !["-1", "NoDevFiles"].contains(name));
+    let names = list
+        .split(',')
+        .map(str::trim)
+        .take_while(|name| !["-1", "NoDevFiles"].contains(name));
     names.filter(move |&name| !name.is_empty() && seen.insert(name))
 }
 
 fn missing(origin: &str, name: &str, present: usize) -> GpuError {
-    GpuError::Missing { origin: origin.into(), name: name.into(), present: present as u32 }
+    GpuError::Missing {
+        origin: origin.into(),
+        name: name.into(),
+        present: present as u32,
+    }
 }
 
 /// Finds a GPU by index, by `card.tile`, or by the start of its UUID.
@@ -180,9 +230,17 @@ fn find(name: &str, present: &[&Gpu], host: &Host) -> Option<Granted> {
             "" => name.into(),
             address => format!("{name} ({address})"),
         };
-        Some(GpuError::Faulty { name, fault: gpu.fault.clone()? })
+        Some(GpuError::Faulty {
+            name,
+            fault: gpu.fault.clone()?,
+        })
     });
-    Some(Granted { name: name.into(), sockets: sockets.flatten().collect(), near, fault })
+    Some(Granted {
+        name: name.into(),
+        sockets: sockets.flatten().collect(),
+        near,
+        fault,
+    })
 }
 
 /// The GPUs of some slots. With fewer GPUs than slots, each belongs to the first of its slots, or
@@ -192,9 +250,15 @@ fn held(mut gpus: Vec<Granted>, share: &Share, shared: bool) -> Vec<Granted> {
     gpus.sort_by_key(|gpu| gpu.near.iter().next());
     let (count, slots) = (gpus.len(), share.of.max(1) as usize);
     let holds = |gpu: usize| {
-        share.slots.iter().map(|&slot| slot as usize).any(|slot| {
-            slot == gpu * slots / count || shared && gpu == slot * count / slots
-        })
+        share
+            .slots
+            .iter()
+            .map(|&slot| slot as usize)
+            .any(|slot| slot == gpu * slots / count || shared && gpu == slot * count / slots)
     };
-    (0..).zip(gpus).filter(|&(index, _)| holds(index)).map(|(_, gpu)| gpu).collect()
+    (0..)
+        .zip(gpus)
+        .filter(|&(index, _)| holds(index))
+        .map(|(_, gpu)| gpu)
+        .collect()
 }

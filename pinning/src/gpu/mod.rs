@@ -38,7 +38,11 @@ impl Vendor {
     fn variables(self) -> &'static [&'static str] {
         match self {
             Self::Nvidia => &["CUDA_VISIBLE_DEVICES"],
-            Self::Amd => &["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"],
+            Self::Amd => &[
+                "ROCR_VISIBLE_DEVICES",
+                "HIP_VISIBLE_DEVICES",
+                "CUDA_VISIBLE_DEVICES",
+            ],
             Self::Intel => &["ZE_AFFINITY_MASK"],
         }
     }
@@ -76,9 +80,17 @@ pub enum GpuError {
     #[error("the job asks for GPUs, and none is present")]
     NonePresent,
     #[error("the {vendor} GPU at {address} cannot be used: {cause}")]
-    Unreachable { vendor: Vendor, address: String, cause: String },
+    Unreachable {
+        vendor: Vendor,
+        address: String,
+        cause: String,
+    },
     #[error("{origin} names GPU {name}, which is missing: the host shows {present}")]
-    Missing { origin: String, name: String, present: u32 },
+    Missing {
+        origin: String,
+        name: String,
+        present: u32,
+    },
     #[error("GPU {name} {fault}")]
     Faulty { name: String, fault: String },
     #[error(
@@ -86,5 +98,10 @@ pub enum GpuError {
         if *.needed == 1 { "" } else { "s" },
         if *.sharing_helps { "; --share-gpus lets ranks share them" } else { "" }
     )]
-    TooFew { needed: u64, granted: u32, origin: String, sharing_helps: bool },
+    TooFew {
+        needed: u64,
+        granted: u32,
+        origin: String,
+        sharing_helps: bool,
+    },
 }

@@ -24,7 +24,11 @@ pub(crate) fn reachable(on_bus: Vec<Gpu>, env: Env) -> Result<Vec<Gpu>, GpuError
         return Err(GpuError::NonePresent);
     };
     let (vendor, address) = (first.vendor, first.address.clone());
-    let unreachable = |cause| GpuError::Unreachable { vendor, address, cause };
+    let unreachable = |cause| GpuError::Unreachable {
+        vendor,
+        address,
+        cause,
+    };
     if vendor == Vendor::Nvidia {
         return Err(unreachable(cause));
     }
@@ -88,8 +92,17 @@ fn nvidia(on_bus: &[Gpu]) -> Result<Vec<Gpu>, NvmlError> {
 
 /// Returns the node's minor number. Only `open` tells what the device cgroup allows.
 fn open_render_node(root: &Path, device: &Path) -> Result<u32, String> {
-    let mut nodes = fs::read_dir(device.join("drm")).into_iter().flatten().flatten();
-    let minor = nodes.find_map(|node| node.file_name().to_str()?.strip_prefix("renderD")?.parse().ok());
+    let mut nodes = fs::read_dir(device.join("drm"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let minor = nodes.find_map(|node| {
+        node.file_name()
+            .to_str()?
+            .strip_prefix("renderD")?
+            .parse()
+            .ok()
+    });
     let minor: u32 = minor.ok_or("no driver has given it a render node")?;
     let node = root.join(format!("dev/dri/renderD{minor}"));
     match fs::File::options().read(true).write(true).open(&node) {

@@ -50,7 +50,10 @@ pub fn topology_xml() -> Result<String, Error> {
             .with_io_type_filter(TypeFilter::KeepImportant)?
             .with_flags(BuildFlags::INCLUDE_DISALLOWED)?
             .build()?;
-        Ok(topology.export_xml(XMLExportFlags::empty())?.as_str().to_owned())
+        Ok(topology
+            .export_xml(XMLExportFlags::empty())?
+            .as_str()
+            .to_owned())
     };
     export().map_err(|error| Error::Topology(error.to_string()))
 }
@@ -59,7 +62,11 @@ fn this_machine() -> Result<TopologyBuilder, Failure> {
     let builder = Topology::builder();
     // The x86 backend moves this thread to every CPU in turn, to learn what Linux already knows.
     let x86 = cfg!(any(target_arch = "x86_64", target_arch = "x86"));
-    Ok(if x86 { builder.without_component("x86")? } else { builder })
+    Ok(if x86 {
+        builder.without_component("x86")?
+    } else {
+        builder
+    })
 }
 
 fn described(source: &str) -> Result<TopologyBuilder, Failure> {
@@ -69,7 +76,10 @@ fn described(source: &str) -> Result<TopologyBuilder, Failure> {
             .and_then(|file| file.take(MAX_XML_BYTES).read_to_string(&mut xml))
             .map_err(|error| format!("{source}: {error}"))?;
         // hwloc's own XML reader knows neither a byte-order mark nor CRLF.
-        let xml = xml.trim_start_matches('\u{feff}').trim_start().replace('\r', "");
+        let xml = xml
+            .trim_start_matches('\u{feff}')
+            .trim_start()
+            .replace('\r', "");
         if !xml.trim_end().ends_with("</topology>") {
             return Err(format!("'{source}' is not a whole hwloc XML file").into());
         }
@@ -81,19 +91,27 @@ fn described(source: &str) -> Result<TopologyBuilder, Failure> {
         return Err(format!("'{source}' has more than {MAX_SYNTHETIC_CPUS} CPUs").into());
     }
     Topology::builder().from_synthetic(source).map_err(|_| {
-        format!("'{source}' is neither a file nor a description like 'package:2 numa:1 core:4 pu:2'")
-            .into()
+        format!(
+            "'{source}' is neither a file nor a description like 'package:2 numa:1 core:4 pu:2'"
+        )
+        .into()
     })
 }
 
 fn set(bitmap: &Bitmap) -> CpuSet {
     // A file may hold an infinite bitmap.
     let members = bitmap.iter_set().map(usize::from);
-    members.map_while(|index| u16::try_from(index).ok()).map(u32::from).collect()
+    members
+        .map_while(|index| u16::try_from(index).ok())
+        .map(u32::from)
+        .collect()
 }
 
 fn cpus_of(object: &TopologyObject) -> CpuSet {
-    object.cpuset().map(|cpus| set((*cpus).as_ref())).unwrap_or_default()
+    object
+        .cpuset()
+        .map(|cpus| set((*cpus).as_ref()))
+        .unwrap_or_default()
 }
 
 fn machine(topology: &Topology) -> Machine {
@@ -121,7 +139,10 @@ fn machine(topology: &Topology) -> Machine {
         Some(thread)
     };
     Machine {
-        threads: topology.objects_with_type(ObjectType::PU).filter_map(thread).collect(),
+        threads: topology
+            .objects_with_type(ObjectType::PU)
+            .filter_map(thread)
+            .collect(),
         allowed: set((*topology.allowed_cpuset()).as_ref()),
         nodes: set((*topology.allowed_nodeset()).as_ref()),
     }
@@ -130,9 +151,13 @@ fn machine(topology: &Topology) -> Machine {
 /// The GPUs on the PCI bus, in bus order.
 fn gpus(topology: &Topology) -> Vec<Gpu> {
     let gpu = |device: &TopologyObject| {
-        let Some(ObjectAttributes::PCIDevice(pci)) = device.attributes() else { return None };
+        let Some(ObjectAttributes::PCIDevice(pci)) = device.attributes() else {
+            return None;
+        };
         let vendor = Vendor::of_pci_device(pci.vendor_id(), pci.class_id())?;
-        let uuid = device.io_children().find_map(|interface| interface.info("NVIDIAUUID"));
+        let uuid = device
+            .io_children()
+            .find_map(|interface| interface.info("NVIDIAUUID"));
         let (domain, bus, slot) = (pci.domain(), pci.bus_id(), pci.bus_device());
         Some(Gpu {
             vendor,
@@ -142,8 +167,10 @@ fn gpus(topology: &Topology) -> Vec<Gpu> {
             fault: None,
         })
     };
-    let mut gpus: Vec<Gpu> =
-        topology.objects_with_type(ObjectType::PCIDevice).filter_map(gpu).collect();
+    let mut gpus: Vec<Gpu> = topology
+        .objects_with_type(ObjectType::PCIDevice)
+        .filter_map(gpu)
+        .collect();
     gpus.sort_by(|a, b| a.address.cmp(&b.address));
     gpus
 }

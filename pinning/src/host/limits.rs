@@ -62,27 +62,58 @@ impl Limits {
         let limiter = online.is_some_and(|online| online != affinity).then(|| {
             // A child inherits its parent's cpuset, so the highest cgroup with this one set it.
             let cpusets = lineage("cpuset").into_iter().filter_map(|(name, folder)| {
-                let files = ["cpuset.cpus.effective", "cpuset.effective_cpus", "effective_cpus"];
-                Some((name, files.iter().find_map(|file| read_set(&folder.join(file)))?))
+                let files = [
+                    "cpuset.cpus.effective",
+                    "cpuset.effective_cpus",
+                    "effective_cpus",
+                ];
+                Some((
+                    name,
+                    files.iter().find_map(|file| read_set(&folder.join(file)))?,
+                ))
             });
             let setter = cpusets.take_while(|(_, cpus)| *cpus == affinity).last();
             setter.map_or(Limiter::Affinity, |(name, _)| Limiter::Cpuset(name))
         });
         let quota = (lineage("cpu").into_iter())
-            .filter_map(|(cgroup, folder)| Some(Quota { cpus: quota(&folder)?, cgroup }))
+            .filter_map(|(cgroup, folder)| {
+                Some(Quota {
+                    cpus: quota(&folder)?,
+                    cgroup,
+                })
+            })
             .min_by(|a, b| a.cpus.total_cmp(&b.cpus));
-        Self { cpus: affinity, limiter, quota }
+        Self {
+            cpus: affinity,
+            limiter,
+            quota,
+        }
     }
 }
 
 /// The names and folders of this process's cgroup and its visible ancestors, nearest first.
-fn lineage(root: &Path, memberships: &str, mounts: &str, controller: &str) -> Vec<(String, PathBuf)> {
+fn lineage(
+    root: &Path,
+    memberships: &str,
+    mounts: &str,
+    controller: &str,
+) -> Vec<(String, PathBuf)> {
     let lists = |list: &str| list.split(',').any(|name| name == controller);
-    let memberships = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let memberships = memberships
+        .lines()
+        .filter_map(|line| line.split_once(':')?.1.split_once(':'));
     // On a hybrid system a controller is in a v1 hierarchy if one lists it, and otherwise in v2.
-    let v1 = memberships.clone().find(|(controllers, _)| lists(controllers));
-    let v2 = || memberships.clone().find(|(controllers, _)| controllers.is_empty());
-    let Some((_, cgroup)) = v1.or_else(v2) else { return Vec::new() };
+    let v1 = memberships
+        .clone()
+        .find(|(controllers, _)| lists(controllers));
+    let v2 = || {
+        memberships
+            .clone()
+            .find(|(controllers, _)| controllers.is_empty())
+    };
+    let Some((_, cgroup)) = v1.or_else(v2) else {
+        return Vec::new();
+    };
 
     let below = |line: &str| {
         let (mount, filesystem) = line.split_once(" - ")?;
@@ -101,7 +132,11 @@ fn lineage(root: &Path, memberships: &str, mounts: &str, controller: &str) -> Ve
         });
         Some(visible.collect::<Vec<_>>())
     };
-    mounts.lines().filter_map(below).max_by_key(Vec::len).unwrap_or_default()
+    mounts
+        .lines()
+        .filter_map(below)
+        .max_by_key(Vec::len)
+        .unwrap_or_default()
 }
 
 fn unescape(field: &str) -> String {
@@ -109,7 +144,13 @@ fn unescape(field: &str) -> String {
 }
 
 fn quota(folder: &Path) -> Option<f64> {
-    let positive = |text: &str| text.trim().parse::<u64>().ok().filter(|&n| n > 0).map(|n| n as f64);
+    let positive = |text: &str| {
+        text.trim()
+            .parse::<u64>()
+            .ok()
+            .filter(|&n| n > 0)
+            .map(|n| n as f64)
+    };
     if let Some(both) = read(&folder.join("cpu.max")) {
         let (time, period) = both.split_once(' ')?;
         return Some(positive(time)? / positive(period)?);
@@ -121,7 +162,11 @@ fn quota(folder: &Path) -> Option<f64> {
 /// Files in `/proc` report no size, and without room made first they are read in many small calls.
 pub(super) fn read(path: &Path) -> Option<String> {
     let mut bytes = Vec::with_capacity(8192);
-    File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    File::open(path)
+        .ok()?
+        .take(u64::MAX)
+        .read_to_end(&mut bytes)
+        .ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 

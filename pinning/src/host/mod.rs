@@ -43,7 +43,11 @@ impl Host {
             limiter: narrowed.then(|| Limiter::Setting(format!("the cpuset in {source}"))),
             quota: None,
         };
-        Ok(Self { machine, limits, gpus })
+        Ok(Self {
+            machine,
+            limits,
+            gpus,
+        })
     }
 
     fn here(request: &Request, limits: Limits, env: Env) -> Result<Self, Error> {
@@ -51,7 +55,11 @@ impl Host {
         if request.gpus.is_some() {
             gpus = gpu::reachable(gpus, env)?;
         }
-        Ok(Self { machine, limits, gpus })
+        Ok(Self {
+            machine,
+            limits,
+            gpus,
+        })
     }
 
     fn outline(limits: Limits, with_cores: bool) -> Self {
@@ -66,7 +74,9 @@ impl Host {
             }
             let file = || folder.join(format!("cpu{core}/topology/thread_siblings_list"));
             let siblings = with_cores.then(|| limits::read_set(&file())).flatten();
-            let siblings = siblings.unwrap_or_else(|| CpuSet::from_iter([core])).and(&left);
+            let siblings = siblings
+                .unwrap_or_else(|| CpuSet::from_iter([core]))
+                .and(&left);
             threads.extend(siblings.iter().map(|cpu| {
                 let mut thread = Thread::new(cpu);
                 thread.ids[Level::Core as usize] = Some(core);
@@ -74,8 +84,16 @@ impl Host {
             }));
             left = left.without(&siblings);
         }
-        let machine = Machine { threads, allowed: limits.cpus.clone(), nodes: CpuSet::default() };
-        Self { machine, limits, gpus: Vec::new() }
+        let machine = Machine {
+            threads,
+            allowed: limits.cpus.clone(),
+            nodes: CpuSet::default(),
+        };
+        Self {
+            machine,
+            limits,
+            gpus: Vec::new(),
+        }
     }
 }
 
@@ -96,7 +114,11 @@ pub fn plan_here_in(request: &Request, ranks: &[u32], env: Env) -> Result<HostPl
     if simple && !narrows && ranks.len() <= 1 {
         let ranks = vec![RankPlan::default(); ranks.len()];
         let unbound = Unbound::decide(request, 1, 1, || 1);
-        return Ok(HostPlan { ranks, unbound, ..HostPlan::default() });
+        return Ok(HostPlan {
+            ranks,
+            unbound,
+            ..HostPlan::default()
+        });
     }
 
     let limits = limits_here()?;
@@ -108,7 +130,10 @@ pub fn plan_here_in(request: &Request, ranks: &[u32], env: Env) -> Result<HostPl
     let host = if simple && Unbound::decide(request, ranks.len(), cpus, nodes).is_some() {
         // Cores are counted only for the crowding line, so only where there could be one.
         let limited = limits.limiter.is_some() || limits.quota.is_some() || request.scheduled;
-        Host::outline(limits, narrows || limited && ranks.len() * MOST_SIBLINGS > cpus)
+        Host::outline(
+            limits,
+            narrows || limited && ranks.len() * MOST_SIBLINGS > cpus,
+        )
     } else {
         Host::here(request, limits, env)?
     };
@@ -121,7 +146,14 @@ pub fn usable_cores(request: &Request) -> Result<u32, Error> {
     let limits = limits_here()?;
     let per_object = matches!(&request.policy, Policy::Layout(l) if l.ranks_per_object.is_some());
     let host = if per_object || names_objects(request) {
-        Host::here(&Request { gpus: None, ..request.clone() }, limits, &|_| None)?
+        Host::here(
+            &Request {
+                gpus: None,
+                ..request.clone()
+            },
+            limits,
+            &|_| None,
+        )?
     } else {
         Host::outline(limits, true)
     };

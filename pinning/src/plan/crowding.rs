@@ -43,7 +43,12 @@ pub(super) fn need(request: &Request) -> (Level, u32) {
     }
 }
 
-pub(super) fn measure(request: &Request, host: &Host, usable: &Usable, masks: &[Option<CpuSet>]) -> Load {
+pub(super) fn measure(
+    request: &Request,
+    host: &Host,
+    usable: &Usable,
+    masks: &[Option<CpuSet>],
+) -> Load {
     let ranks = masks.len();
     let need @ (level, width) = need(request);
     let wanted = ranks.saturating_mul(width as usize);
@@ -66,9 +71,15 @@ pub(super) fn measure(request: &Request, host: &Host, usable: &Usable, masks: &[
 
     let outnumbered = ranks > usable.threads.len()
         || throttled.is_some_and(|quota| ranks as f64 > quota.cpus.ceil())
-        || pile.as_ref().is_some_and(|(ranks, threads)| *ranks > threads.len());
+        || pile
+            .as_ref()
+            .is_some_and(|(ranks, threads)| *ranks > threads.len());
     let crowding = if let Some(quota) = throttled {
-        Some(crowding(ranks, &usable.threads, Limiter::Quota(quota.clone())))
+        Some(crowding(
+            ranks,
+            &usable.threads,
+            Limiter::Quota(quota.clone()),
+        ))
     } else if short {
         let hardware = (explicit || request.scheduled).then_some(Limiter::Hardware);
         let limiter = usable.limiter.clone().or(hardware);
@@ -76,12 +87,19 @@ pub(super) fn measure(request: &Request, host: &Host, usable: &Usable, masks: &[
     } else {
         pile.map(|(ranks, threads)| crowding(ranks, &threads, Limiter::Setting(request.origin())))
     };
-    Load { crowding, outnumbered }
+    Load {
+        crowding,
+        outnumbered,
+    }
 }
 
 /// Finds ranks that were bound to too little although the host has more: those with one mask
 /// between them, or else all that are bound.
-fn worst_pile(masks: &[Option<CpuSet>], usable: &[Thread], level: Level) -> Option<(usize, Vec<Thread>)> {
+fn worst_pile(
+    masks: &[Option<CpuSet>],
+    usable: &[Thread],
+    level: Level,
+) -> Option<(usize, Vec<Thread>)> {
     let overfull = |mask: &CpuSet, ranks: usize| {
         let inside = usable.iter().filter(|thread| mask.contains(thread.cpu()));
         let threads: Vec<Thread> = inside.copied().collect();
@@ -93,6 +111,8 @@ fn worst_pile(masks: &[Option<CpuSet>], usable: &[Thread], level: Level) -> Opti
         let mut tenants = HashMap::<&CpuSet, usize>::new();
         bound().for_each(|mask| *tenants.entry(mask).or_default() += 1);
         let shared = |mask| Some((mask, tenants.remove(mask).filter(|&ranks| ranks > 1)?));
-        bound().filter_map(shared).find_map(|(mask, ranks)| overfull(mask, ranks))
+        bound()
+            .filter_map(shared)
+            .find_map(|(mask, ranks)| overfull(mask, ranks))
     })
 }

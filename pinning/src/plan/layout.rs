@@ -13,10 +13,18 @@ type Group = Vec<Thread>;
 
 /// A machine that shows no sockets, nodes or cores counts as having one, or one a thread. A cache
 /// that is not there has no such meaning.
-pub(super) fn check_levels(request: &Request, layout: &Layout, threads: &[Thread]) -> Result<(), Error> {
+pub(super) fn check_levels(
+    request: &Request,
+    layout: &Layout,
+    threads: &[Thread],
+) -> Result<(), Error> {
     for level in [layout.bind.level, layout.map.level] {
-        if (Level::L1..=Level::L3).contains(&level) && threads.iter().all(|t| t.id(level).is_none()) {
-            return Err(Error::NoSuchLevel { origin: request.origin(), level });
+        if (Level::L1..=Level::L3).contains(&level) && threads.iter().all(|t| t.id(level).is_none())
+        {
+            return Err(Error::NoSuchLevel {
+                origin: request.origin(),
+                level,
+            });
         }
     }
     Ok(())
@@ -41,7 +49,10 @@ pub(super) fn lay_out(layout: &Layout, threads: &[Thread], count: usize) -> Vec<
         vec![whole.clone()]
     } else if bind.level > Level::Core && objects.len() > whole.len() {
         let around = |object: &Group| whole.iter().find(|domain| domain.contains(&object[0]));
-        objects.iter().map(|object| around(object).into_iter().cloned().collect()).collect()
+        objects
+            .iter()
+            .map(|object| around(object).into_iter().cloned().collect())
+            .collect()
     } else {
         objects.iter().map(|object| domains_in(object)).collect()
     };
@@ -54,18 +65,27 @@ pub(super) fn lay_out(layout: &Layout, threads: &[Thread], count: usize) -> Vec<
     let room_in = |(object, domains): (&Group, &Vec<Group>)| match domains.len() {
         0 => [0, 0],
         _ if bind.level > Level::Core => room(object, bind),
-        _ => domains.iter().map(|domain| room(domain, bind)).fold([0, 0], |sum, room| {
-            [sum[0] + room[0], sum[1] + room[1]]
-        }),
+        _ => domains
+            .iter()
+            .map(|domain| room(domain, bind))
+            .fold([0, 0], |sum, room| [sum[0] + room[0], sum[1] + room[1]]),
     };
     let rooms: Vec<_> = objects.iter().zip(&domains).map(room_in).collect();
     let mut picks = match layout.ranks_per_object {
         None => deal(count, &rooms),
         Some(each) => {
-            let open = (0..rooms.len()).filter(|&object| rooms[object][0] > 0).cycle();
+            let open = (0..rooms.len())
+                .filter(|&object| rooms[object][0] > 0)
+                .cycle();
             let filled = open.flat_map(|object| std::iter::repeat_n(object, each.max(1) as usize));
             let counts = tally(filled.take(count), rooms.len());
-            deal(count, &counts.into_iter().map(|count| [count; 2]).collect::<Vec<_>>())
+            deal(
+                count,
+                &counts
+                    .into_iter()
+                    .map(|count| [count; 2])
+                    .collect::<Vec<_>>(),
+            )
         }
     };
     if !layout.cyclic && (layout.map.level > Level::Core || layout.ranks_per_object.is_some()) {
@@ -83,7 +103,9 @@ pub(super) fn lay_out(layout: &Layout, threads: &[Thread], count: usize) -> Vec<
 /// The domains that the `count` ranks of one object take.
 fn choose(layout: &Layout, bind: Span, domains: &[Group], count: usize) -> Vec<usize> {
     if layout.gaps && count <= domains.len() {
-        return (0..count).map(|rank| rank * domains.len() / count).collect();
+        return (0..count)
+            .map(|rank| rank * domains.len() / count)
+            .collect();
     }
     let rooms: Vec<_> = domains.iter().map(|domain| room(domain, bind)).collect();
     let mut picks = deal(count, &rooms);
@@ -105,7 +127,10 @@ fn room(domain: &[Thread], bind: Span) -> [usize; 2] {
 /// Whole spans only: what is left over belongs to none.
 fn spans(threads: &[Thread], span: Span, order: ThreadOrder) -> Vec<Group> {
     let units = units(threads, span.level, order);
-    units.chunks_exact(span.count.max(1) as usize).map(<[_]>::concat).collect()
+    units
+        .chunks_exact(span.count.max(1) as usize)
+        .map(<[_]>::concat)
+        .collect()
 }
 
 /// The objects of a level in the order in which they are handed out: fast cores first.

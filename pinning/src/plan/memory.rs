@@ -43,12 +43,16 @@ pub(super) fn policy(
         }
         Memory::Bind(sets) if sets.is_empty() => return Ok(None),
         Memory::Bind(sets) => (MemoryMode::Bind, sets[local_rank % sets.len()].clone()),
-        Memory::Interleave(nodes) => {
-            (MemoryMode::Interleave, nodes.as_ref().unwrap_or(&machine.nodes).clone())
-        }
+        Memory::Interleave(nodes) => (
+            MemoryMode::Interleave,
+            nodes.as_ref().unwrap_or(&machine.nodes).clone(),
+        ),
     };
     match nodes.without(&machine.nodes) {
         outside if outside.is_empty() => Ok(Some(MemoryPolicy { mode, nodes })),
-        outside => Err(Error::NodeOutside { outside, usable: machine.nodes.clone() }),
+        outside => Err(Error::NodeOutside {
+            outside,
+            usable: machine.nodes.clone(),
+        }),
     }
 }

@@ -117,8 +117,12 @@ pub fn plan(request: &Request, host: &Host, ranks: &[u32], env: Env) -> Result<H
     }
 
     let load = crowding::measure(request, host, &usable, &masks);
-    let yields = YIELD_SETTINGS.iter().filter(|(name, _)| load.outnumbered && env(name).is_none());
-    let yields: Vec<_> = yields.map(|&(name, value)| (name.into(), value.into())).collect();
+    let yields = YIELD_SETTINGS
+        .iter()
+        .filter(|(name, _)| load.outnumbered && env(name).is_none());
+    let yields: Vec<_> = yields
+        .map(|&(name, value)| (name.into(), value.into()))
+        .collect();
     let narrowed = (usable.cpus != host.limits.cpus && usable.narrowed).then_some(&usable.cpus);
     for (local, (plan, mask)) in plans.iter_mut().zip(masks).enumerate() {
         plan.pinned = mask.is_some() || usable.confined;
@@ -133,7 +137,9 @@ pub fn plan(request: &Request, host: &Host, ranks: &[u32], env: Env) -> Result<H
         ranks: plans,
         unbound,
         crowding: load.crowding,
-        machine: request.describe.then(|| (host.machine.clone(), usable.cpus)),
+        machine: request
+            .describe
+            .then(|| (host.machine.clone(), usable.cpus)),
     })
 }
 
@@ -150,29 +156,46 @@ pub fn slots(request: &Request, host: &Host) -> Result<u32, Error> {
     }
     let (level, width) = crowding::need(request);
     // Binding to single threads does not by itself ask for more ranks than cores.
-    let level = if width > 1 || request.count_threads { level } else { Level::Core };
-    let quota = host.limits.quota.as_ref().map_or(u32::MAX, |quota| quota.cpus as u32);
+    let level = if width > 1 || request.count_threads {
+        level
+    } else {
+        Level::Core
+    };
+    let quota = host
+        .limits
+        .quota
+        .as_ref()
+        .map_or(u32::MAX, |quota| quota.cpus as u32);
     Ok((count(level).min(quota) / width).max(1))
 }
 
 fn masks(request: &Request, usable: &Usable, ranks: &[u32]) -> Result<Vec<Option<CpuSet>>, Error> {
     let (threads, count) = (&usable.threads, ranks.len());
     let resolve = |place: Option<&Place>| {
-        place.map(|place| usable.resolve(place, &|| request.origin())).transpose()
+        place
+            .map(|place| usable.resolve(place, &|| request.origin()))
+            .transpose()
     };
     let masks = match &request.policy {
         Policy::Unbound => return Ok(vec![None; count]),
         Policy::Auto => split::split(threads, count),
-        &Policy::Split { cyclic, first_threads } => {
-            split::varied(threads, count, cyclic, first_threads)
-        }
+        &Policy::Split {
+            cyclic,
+            first_threads,
+        } => split::varied(threads, count, cyclic, first_threads),
         Policy::Layout(layout) => {
             layout::check_levels(request, layout, threads)?;
             layout::lay_out(layout, threads, count)
         }
         Policy::Listed { places, wrap } => {
-            let period = if *wrap { places.len().max(1) } else { usize::MAX };
-            return (0..count).map(|local| resolve(places.get(local % period))).collect();
+            let period = if *wrap {
+                places.len().max(1)
+            } else {
+                usize::MAX
+            };
+            return (0..count)
+                .map(|local| resolve(places.get(local % period)))
+                .collect();
         }
         Policy::ByRank(places) => {
             return ranks.iter().map(|rank| resolve(places.get(rank))).collect();
@@ -207,7 +230,9 @@ fn tally(picks: impl IntoIterator<Item = usize>, objects: usize) -> Vec<usize> {
 
 /// Takes one item from each list in turn, until all are empty.
 fn interleave<T>(lists: impl IntoIterator<Item = Vec<T>>) -> Vec<T> {
-    let numbered = lists.into_iter().flat_map(|list| list.into_iter().enumerate());
+    let numbered = lists
+        .into_iter()
+        .flat_map(|list| list.into_iter().enumerate());
     let mut items: Vec<_> = numbered.collect();
     items.sort_by_key(|&(round, _)| round);
     items.into_iter().map(|(_, item)| item).collect()

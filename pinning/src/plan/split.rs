@@ -8,13 +8,25 @@ use crate::{CpuSet, Level, Thread};
 
 /// `count` is at most the number of threads.
 pub(super) fn split(threads: &[Thread], count: usize) -> Vec<CpuSet> {
-    domains(threads, count).into_iter().map(CpuSet::from_iter).collect()
+    domains(threads, count)
+        .into_iter()
+        .map(CpuSet::from_iter)
+        .collect()
 }
 
 /// As [`split`], with Intel's two variations.
-pub(super) fn varied(all: &[Thread], count: usize, cyclic: bool, first_threads: bool) -> Vec<CpuSet> {
+pub(super) fn varied(
+    all: &[Thread],
+    count: usize,
+    cyclic: bool,
+    first_threads: bool,
+) -> Vec<CpuSet> {
     let firsts: Vec<Thread> = Level::Core.objects(all).map(|core| core[0]).collect();
-    let threads = if first_threads && count <= firsts.len() { &firsts } else { all };
+    let threads = if first_threads && count <= firsts.len() {
+        &firsts
+    } else {
+        all
+    };
     let mut domains = domains(threads, count);
     if cyclic {
         let sockets = domains.chunk_by(|a, b| a[0].id(Level::Socket) == b[0].id(Level::Socket));
@@ -31,9 +43,17 @@ pub(super) fn at_homes(threads: &[Thread], homes: &[&CpuSet]) -> Option<Vec<CpuS
         if !masks[rank].is_empty() {
             continue;
         }
-        let tenants: Vec<usize> = (0..homes.len()).filter(|&other| homes[other] == home).collect();
-        let here: Vec<Thread> = threads.iter().filter(|t| home.contains(t.cpu())).copied().collect();
-        let overlaps = homes.iter().any(|&other| other != home && other.intersects(home));
+        let tenants: Vec<usize> = (0..homes.len())
+            .filter(|&other| homes[other] == home)
+            .collect();
+        let here: Vec<Thread> = threads
+            .iter()
+            .filter(|t| home.contains(t.cpu()))
+            .copied()
+            .collect();
+        let overlaps = homes
+            .iter()
+            .any(|&other| other != home && other.intersects(home));
         if overlaps || cores(&here) < tenants.len() {
             return None;
         }
@@ -81,7 +101,8 @@ fn whole_cores<'a>(
         return whole_cores(threads, count, least, inner);
     }
     let each = objects.into_iter().zip(counts);
-    each.flat_map(|(object, count)| whole_cores(object, count, least, inner)).collect()
+    each.flat_map(|(object, count)| whole_cores(object, count, least, inner))
+        .collect()
 }
 
 /// More ranks than cores: every core gets one, and the rest go round the sockets and nodes.
@@ -95,8 +116,15 @@ fn parts_of_cores(threads: &[Thread], count: usize, borders: [Level; 2]) -> Vec<
     let inner = |outer: &[usize]| interleave(outer.chunk_by(same(borders[1])).map(<[_]>::to_vec));
     let order = interleave(indices.chunk_by(same(borders[0])).map(inner));
     let room: Vec<_> = order.iter().map(|&core| [cores[core].len(); 2]).collect();
-    let counts = tally(deal(count, &room).into_iter().map(|pick| order[pick]), cores.len());
-    cores.iter().zip(counts).flat_map(|(core, count)| cut(core, Level::Thread, count)).collect()
+    let counts = tally(
+        deal(count, &room).into_iter().map(|pick| order[pick]),
+        cores.len(),
+    );
+    cores
+        .iter()
+        .zip(counts)
+        .flat_map(|(core, count)| cut(core, Level::Thread, count))
+        .collect()
 }
 
 /// Cuts threads into `count` runs of whole objects, whose numbers differ by at most one.
@@ -105,7 +133,8 @@ fn cut(mut threads: &[Thread], level: Level, count: usize) -> Vec<&[Thread]> {
     let run = |index| {
         let length = objects / count + usize::from(index < objects % count);
         let run;
-        (run, threads) = threads.split_at(level.objects(threads).take(length).map(<[_]>::len).sum());
+        (run, threads) =
+            threads.split_at(level.objects(threads).take(length).map(<[_]>::len).sum());
         run
     };
     (0..count).map(run).collect()

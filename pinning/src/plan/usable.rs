@@ -24,7 +24,10 @@ impl Usable {
         let allowed = request.allow_cpus.as_ref().unwrap_or(&machine.allowed);
         let threads = machine.within(&host.limits.cpus);
         if threads.is_empty() {
-            return Err(Error::Topology(format!("it has none of the CPUs {}", host.limits.cpus)));
+            return Err(Error::Topology(format!(
+                "it has none of the CPUs {}",
+                host.limits.cpus
+            )));
         }
         let mut usable = Self {
             cpus: threads.iter().collect(),
@@ -44,7 +47,12 @@ impl Usable {
             let slots = share.of.max(1) as usize;
             let parts = split(&usable.threads, slots.min(usable.threads.len()));
             let part = |&slot: &u32| parts.get(slot as usize * parts.len() / slots);
-            let held = share.slots.iter().filter_map(part).flat_map(CpuSet::iter).collect();
+            let held = share
+                .slots
+                .iter()
+                .filter_map(part)
+                .flat_map(CpuSet::iter)
+                .collect();
             usable.narrow(&held, Limiter::Share)?;
         }
         if let Some(place) = &request.cpu_set {
@@ -65,7 +73,10 @@ impl Usable {
                 Limiter::Setting(name) => name,
                 _ => "the job's share of the slots".into(),
             };
-            return Err(Error::NoCpus { origin, usable: self.cpus.clone() });
+            return Err(Error::NoCpus {
+                origin,
+                usable: self.cpus.clone(),
+            });
         }
         if cpus != self.cpus {
             self.threads.retain(|thread| cpus.contains(thread.cpu()));
@@ -77,9 +88,16 @@ impl Usable {
     }
 
     /// The CPUs of a place. A CPU that is named must be usable, and so must part of a named core.
-    pub(super) fn resolve(&self, place: &Place, origin: &dyn Fn() -> String) -> Result<CpuSet, Error> {
-        let outside =
-            |outside| Error::CpuOutside { origin: origin(), outside, usable: self.cpus.clone() };
+    pub(super) fn resolve(
+        &self,
+        place: &Place,
+        origin: &dyn Fn() -> String,
+    ) -> Result<CpuSet, Error> {
+        let outside = |outside| Error::CpuOutside {
+            origin: origin(),
+            outside,
+            usable: self.cpus.clone(),
+        };
         let mut cpus = Vec::new();
         match place {
             Place::Cpus(named) => match named.without(&self.cpus) {
@@ -91,8 +109,16 @@ impl Usable {
                     cpus.extend(self.resolve(place, origin)?.iter());
                 }
             }
-            Place::Logical { sockets, level, indices } => {
-                let outer = if sockets.is_some() { Level::Socket } else { Level::Host };
+            Place::Logical {
+                sockets,
+                level,
+                indices,
+            } => {
+                let outer = if sockets.is_some() {
+                    Level::Socket
+                } else {
+                    Level::Host
+                };
                 let inner = if indices.is_some() { *level } else { outer };
                 for socket in select(&self.numbered, outer, sockets.as_ref(), origin)? {
                     for object in select(socket, inner, indices.as_ref(), origin)? {
@@ -117,9 +143,21 @@ fn select<'a>(
     origin: &dyn Fn() -> String,
 ) -> Result<Vec<&'a [Thread]>, Error> {
     let objects: Vec<_> = level.objects(threads).collect();
-    let Some(indices) = indices else { return Ok(objects) };
+    let Some(indices) = indices else {
+        return Ok(objects);
+    };
     let count = objects.len() as u32;
-    let missing = |index| Error::NoSuchObject { origin: origin(), level, index, count };
-    let object = |index| objects.get(index as usize).copied().ok_or_else(|| missing(index));
+    let missing = |index| Error::NoSuchObject {
+        origin: origin(),
+        level,
+        index,
+        count,
+    };
+    let object = |index| {
+        objects
+            .get(index as usize)
+            .copied()
+            .ok_or_else(|| missing(index))
+    };
     indices.iter().map(object).collect()
 }

@@ -6,3 +6,14 @@ pub mod lookup;
 pub(crate) mod spawn;
 pub mod spawners;
 pub(crate) mod strays;
+
+/// How many CPUs this process may run on.
+pub(crate) fn cpu_count() -> usize {
+    let Ok(cpus) = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)) else {
+        // The host has more CPUs than that call can describe.
+        return usize::MAX;
+    };
+    (0..nix::sched::CpuSet::count())
+        .filter(|&cpu| cpus.is_set(cpu) == Ok(true))
+        .count()
+}

@@ -14,6 +14,7 @@ use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
 use super::children;
+use crate::pmix;
 
 /// How long killed processes get to go. Giving back much memory, or a GPU, takes seconds.
 pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,13 +45,22 @@ pub(crate) fn strays() -> Vec<Stray> {
     unregistered.filter_map(|pid| read(pid).ok()).collect()
 }
 
-/// Kills every descendant of this process, and waits until they are gone.
+/// Kills every descendant of this process, and waits until they are gone. A PMIx server first gets
+/// a moment to remove the ranks' files.
 pub(crate) fn sweep() {
     let start = Instant::now();
     let mut pause = Duration::from_micros(200);
     while children::reap_all() && start.elapsed() < KILL_TIMEOUT {
         for pid in own_children(true) {
-            let _ = kill(pid, Signal::SIGKILL);
+            let gets_time = start.elapsed() < pmix::SERVER_GRACE && pmix::is_server(pid);
+            let _ = kill(
+                pid,
+                if gets_time {
+                    pmix::SERVER_STOP
+                } else {
+                    Signal::SIGKILL
+                },
+            );
         }
         std::thread::sleep(pause);
         pause = (pause * 3 / 2).min(Duration::from_millis(20));

@@ -24,7 +24,7 @@ use super::output;
 use super::roster::Roster;
 use crate::mailbox::Mailbox;
 use crate::process::spawn::{Command, Step, c_string, env_entry};
-use crate::process::{children, lookup, spawners};
+use crate::process::{children, cpu_count, lookup, spawners};
 use crate::wire::{Inheritance, JobSpec, ProgramSpec, Status, StdinSpec, Trouble, Usage, describe};
 
 /// Another thread is worth waking for this many ranks.
@@ -312,16 +312,6 @@ fn limits(inheritance: &Inheritance) -> Vec<(Resource, u64, u64)> {
         .chain([(Resource::RLIMIT_MEMLOCK, u64::MAX)])
         .filter_map(changed)
         .collect()
-}
-
-fn cpu_count() -> usize {
-    let Ok(cpus) = nix::sched::sched_getaffinity(Pid::from_raw(0)) else {
-        // The host has more CPUs than that call can describe.
-        return usize::MAX;
-    };
-    (0..nix::sched::CpuSet::count())
-        .filter(|&cpu| cpus.is_set(cpu) == Ok(true))
-        .count()
 }
 
 fn explain(image: &Image, (step, errno): (Step, Errno)) -> Trouble {

@@ -26,7 +26,22 @@ const LOCAL_SIZE_ALIASES: [&str; 3] = [
 const HOST_ALIASES: [&str; 1] = ["PALS_NODEID"];
 
 /// What a launcher around this one told its rank, and would mislead ours.
-const OUTER_LAUNCH: [&str; 5] = ["PMI_FD", "PMI_PORT", "PMI_ID", "PMI_JOBID", "PMI_SPAWNED"];
+const OUTER_LAUNCH: [&str; 14] = [
+    "PMI_FD",
+    "PMI_PORT",
+    "PMI_ID",
+    "PMI_JOBID",
+    "PMI_SPAWNED",
+    "PMIX_NAMESPACE",
+    "PMIX_ID",
+    "PMIX_SERVER_*",
+    "PMIX_SYSTEM_TMPDIR",
+    "PMIX_DSTORE_*",
+    "PMIX_VERSION",
+    "OMPI_PARENT_PORT",
+    "OMPI_MCA_orte_launch",
+    "OMPI_MCA_orte_local_daemon_uri",
+];
 
 /// The variables of one program on this host, before those of each rank.
 pub(crate) fn of_program(
@@ -64,7 +79,11 @@ pub(crate) struct Place {
 pub(crate) fn of_rank(spec: &JobSpec, place: Place) -> Vec<(&'static str, String)> {
     let size = spec.world.size as usize;
     let facts: [(&[&str], &[&str], usize); 5] = [
-        (&["PMI_RANK"], &RANK_ALIASES, place.rank as usize),
+        (
+            &["PMI_RANK", "PMIX_RANK"],
+            &RANK_ALIASES,
+            place.rank as usize,
+        ),
         (&["PMI_SIZE"], &SIZE_ALIASES, size),
         (&["MPI_LOCALRANKID"], &LOCAL_RANK_ALIASES, place.local_rank),
         (&["MPI_LOCALNRANKS"], &LOCAL_SIZE_ALIASES, place.local_size),

@@ -3,6 +3,8 @@
 //! It reports what happens and does as it is told; the launcher decides how a job ends. It is done
 //! when no process of the job is left here and all output is sent, and then says so last of all.
 
+mod wireup;
+
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +12,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use rankrun_pmi::Event;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -23,10 +24,10 @@ use super::roster::Roster;
 use super::{Reporter, stdin};
 use crate::clock;
 use crate::mailbox::{Inbox, Mailbox, mailbox};
+use crate::pmix;
 use crate::process::strays::KILL_TIMEOUT;
 use crate::wire::{
-    Ending, FencePiece, JobSpec, Order, Phase, RankEnd, Report, Status, StdinSpec, Trouble, Usage,
-    WaitFor,
+    Ending, JobSpec, Order, RankEnd, Report, Status, StdinSpec, Trouble, Usage, WaitFor,
 };
 
 /// The shortest and longest pause between two looks at the leftovers.
@@ -37,6 +38,7 @@ pub(super) struct Start {
     pub(super) spec: Arc<JobSpec>,
     pub(super) reporter: Reporter,
     pub(super) leftovers: Leftovers,
+    pub(super) pmix: Arc<pmix::Service>,
     pub(super) on_launchers_host: bool,
     pub(super) stdin: Option<OwnedFd>,
 }
@@ -78,6 +80,7 @@ struct Job {
     standing_signal: Option<Signal>,
     outputs: Outputs,
     pmi: Pmi,
+    pmix: pmix::World,
     stdin: Mailbox<Bytes>,
     stdin_pending: Option<(Vec<OwnedFd>, Inbox<Bytes>)>,
     /// Tasks that end with the job.
@@ -133,6 +136,12 @@ impl Job {
         let pmi = Pmi::new(&spec, &roster).map_err(|error| Trouble::system("serve PMI", error))?;
         let (pmi_fd, mut variables) = pmi.contact(&spec);
         variables.push((JOB_VARIABLE, leftovers.mark().into()));
+        let (world, cpus) = (reporter.job.world, wireup::cpus(&roster, &plan));
+        let pmix = pmix::World::open(start.pmix, world, &spec, roster.host as u32, cpus);
+        environments
+            .iter_mut()
+            .flatten()
+            .for_each(|variables| pmix.outfit(variables));
         let handed_stdin = start.stdin;
         if matches!(spec.stdin, StdinSpec::Handed(_))
             && start.on_launchers_host
@@ -172,6 +181,7 @@ impl Job {
             roster,
             outputs,
             pmi,
+            pmix,
             stdin,
             leftovers,
         }))
@@ -186,6 +196,7 @@ impl Job {
                 },
                 Some(fate) = self.fates.recv() => (self.handle_fate(fate), false),
                 ready = self.pmi.ready() => (self.pmi.serve(ready), true),
+                event = self.pmix.next() => (self.handle_pmix_event(event), false),
                 ready = self.outputs.ready() => (self.outputs.serve(ready), true),
                 () = clock::at(self.next_look) => (self.look(), false),
             };
@@ -194,6 +205,9 @@ impl Job {
                 && !std::mem::replace(&mut self.had_trouble, true)
             {
                 self.reporter.trouble(trouble);
+            }
+            if self.stage == Stage::Draining {
+                self.close_pmix().await;
             }
             if was_bulk {
                 // Busy ranks are always ready, and would keep the links from their turn.
@@ -206,16 +220,8 @@ impl Job {
         match order {
             Order::Credit(stream, amount) => self.outputs.refund(stream, amount),
             Order::Stdin(bytes) => self.stdin.post(bytes),
-            Order::Fence(FencePiece { data, last }) => {
-                let stored = self.pmi.server.handle_fence_data(data);
-                stored.map_err(|error| Trouble::Pmi {
-                    rank: None,
-                    error: error.to_string(),
-                })?;
-                if last {
-                    self.pmi.server.finish_fence();
-                }
-            }
+            Order::Fence(piece) => return self.handle_fence(piece),
+            Order::Pmix(message) => self.pmix.handle_launcher(*message),
             Order::Answer(id, answer) => self.pmi.server.answer(id, answer),
             Order::Signal(signal) => {
                 self.standing_signal
@@ -370,55 +376,6 @@ impl Job {
         self.next_look = self.ending.map(|_| now + self.look_pause);
         self.look_pause = (self.look_pause * 2).min(LOOK_PAUSES.1);
         Ok(())
-    }
-
-    fn pass_on_pmi_events(&mut self) {
-        let host = self.reporter.host;
-        while let Some(event) = self.pmi.server.poll_event() {
-            match event {
-                Event::Init { rank } => {
-                    self.roster
-                        .find(rank)
-                        .into_iter()
-                        .for_each(|rank| rank.phase = Phase::Initialized);
-                    self.reporter.send(Report::UsesPmi);
-                }
-                Event::Finalize { rank } => {
-                    self.roster
-                        .find(rank)
-                        .into_iter()
-                        .for_each(|rank| rank.phase = Phase::Finalized);
-                }
-                Event::Abort {
-                    rank,
-                    code,
-                    message,
-                } => {
-                    self.reporter.send(Report::Abort {
-                        host,
-                        rank,
-                        code,
-                        message,
-                    });
-                }
-                Event::FenceEntered => self.reporter.send(Report::Waiting),
-                Event::Fence { chunks } => {
-                    FencePiece::from_chunks(chunks)
-                        .for_each(|piece| self.reporter.send(Report::Fence(piece)));
-                }
-                Event::TopologyWanted => self.pmi.server.set_topology_file(None),
-                Event::Request { rank, id, request } => {
-                    let request = Box::new(request);
-                    self.reporter.send(Report::Request {
-                        host,
-                        rank,
-                        id,
-                        request,
-                    });
-                }
-            }
-        }
-        self.pmi.transmit();
     }
 }
 

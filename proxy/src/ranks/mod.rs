@@ -12,6 +12,7 @@ mod pmi;
 mod poller;
 mod roster;
 mod stdin;
+mod topology;
 
 use std::collections::HashMap;
 use std::io;
@@ -56,6 +57,7 @@ pub(crate) struct Host {
     jobs: HashMap<JobId, Mailbox<Order>>,
     reports: Ends<(JobId, Report)>,
     neighbours: Arc<Neighbours>,
+    pmix: crate::pmix::Services,
 }
 
 impl Host {
@@ -72,6 +74,7 @@ impl Host {
             jobs: HashMap::new(),
             reports: mailbox(),
             neighbours: Arc::default(),
+            pmix: Default::default(),
         })
     }
 
@@ -101,6 +104,7 @@ impl Host {
                 let start = job::Start {
                     stdin: pickup.and_then(|pickup| pickup.take(job.launch)),
                     on_launchers_host: self.target.local,
+                    pmix: self.pmix.of(job.launch),
                     leftovers: self.neighbours.join(job),
                     spec,
                     reporter,

@@ -19,6 +19,8 @@ pub type Variables = Vec<(OsString, OsString)>;
 pub struct JobSpec {
     /// What PMI tells the ranks.
     pub world: rankrun_pmi::World,
+    /// What PMIx needs besides.
+    pub pmix: crate::pmix::Settings,
     /// The hosts that have ranks, with their names.
     pub hosts: Vec<(HostId, String)>,
     /// Where the ranks run, from rank 0 on.

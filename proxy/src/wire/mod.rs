@@ -131,6 +131,8 @@ pub enum Order {
     Credit(Stream, u32),
     /// The answer to a [`Report::Request`].
     Answer(rankrun_pmi::RequestId, rankrun_pmi::Answer),
+    /// Something for a host's PMIx server.
+    Pmix(Box<crate::pmix::Downward>),
 }
 
 /// What the hosts of a job are to do.

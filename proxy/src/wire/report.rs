@@ -32,6 +32,10 @@ pub enum Report {
     StdinClosed(HostId),
     /// A rank has begun to use PMI.
     UsesPmi,
+    /// The ranks use PMIx. Their `Waiting` only says that they are in init.
+    UsesPmix,
+    /// Something from this host's PMIx server.
+    Pmix(HostId, Box<crate::pmix::Upward>),
     /// A rank has entered the next fence.
     Waiting,
     /// Data for the next fence.

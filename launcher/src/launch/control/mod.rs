@@ -132,6 +132,15 @@ impl Control {
         number
     }
 
+    pub(crate) fn spec(&self, world: u32) -> Arc<JobSpec> {
+        self.worlds[world as usize].spec.clone()
+    }
+
+    /// Whether nothing has begun to end the job.
+    pub(crate) fn is_running(&self) -> bool {
+        self.stage == Stage::Running
+    }
+
     /// The events that are still untold, and the outcome.
     pub(crate) fn finish(mut self) -> (Vec<Event>, Outcome) {
         let mut events: Vec<_> = self
@@ -266,6 +275,7 @@ impl Control {
                 let missed = world.first_failed_early.take();
                 self.fail_for(missed, now);
             }
+            Report::UsesPmix => world.uses_pmix = true,
             Report::Waiting => {
                 world.is_waiting = true;
                 let missed = world.first_failed_early.take().or(world.first_gone.take());

@@ -16,6 +16,7 @@ pub(super) struct World {
     pub(super) hosts: HashMap<HostId, Arc<str>>,
     pub(super) prepared: usize,
     pub(super) uses_pmi: bool,
+    pub(super) uses_pmix: bool,
     /// Whether some rank is in the next fence.
     pub(super) is_waiting: bool,
     pub(super) fence: Vec<Bytes>,
@@ -51,6 +52,7 @@ impl World {
             spec,
             prepared: 0,
             uses_pmi: is_spawned,
+            uses_pmix: false,
             is_waiting: is_spawned,
             fence: Vec::new(),
             fence_bytes: 0,
@@ -74,7 +76,8 @@ impl World {
             Phase::BeforeInit if self.is_waiting || has_failed && self.uses_pmi => true,
             Phase::BeforeInit => has_failed && abort_on_failure.unwrap_or(was_killed),
             Phase::Finalized => {
-                let is_missed = self.is_waiting && self.spec.world.parent.is_none();
+                let is_missed =
+                    self.is_waiting && !self.uses_pmix && self.spec.world.parent.is_none();
                 is_missed || has_failed && abort_on_failure == Some(true)
             }
         };

@@ -276,6 +276,15 @@ impl Outputs {
         }
     }
 
+    /// Adds whole lines to a rank's standard error, as if it had written them.
+    pub(super) fn insert(&mut self, index: usize, rank: u32, text: &[u8]) {
+        if self.spec.outputs[Stream::Stderr as usize] != OutputSpec::Null {
+            let (label, mut lines) = (self.label(rank, Stream::Stderr), Lines::default());
+            let out = [lines.push(text, &label), lines.finish(&label)].concat();
+            self.send(Stream::Stderr, index, rank, out);
+        }
+    }
+
     fn label(&self, rank: u32, stream: Stream) -> Vec<u8> {
         let mut label = Vec::new();
         if let Some(pattern) = &self.spec.label {

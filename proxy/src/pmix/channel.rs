@@ -1,0 +1,92 @@
+//! What a proxy and its PMIx server process say to each other.
+
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::protocol::{Downward, Layout, Secret, Upward};
+use crate::wire::codec::Message;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToServer {
+    /// The first message.
+    Start {
+        secret: Secret,
+        /// The first of these that loads is used.
+        libraries: Vec<PathBuf>,
+    },
+    /// A world has ranks here.
+    Open(Layout, Share),
+    /// They are gone.
+    Close(u32),
+    Launcher(Downward),
+}
+
+/// This host's part of a world.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Share {
+    /// An index into the layout's hosts.
+    pub(super) host: u32,
+    /// The CPUs that each of its ranks is bound to. Empty if they are not bound.
+    pub(super) cpus: Vec<Vec<u32>>,
+    /// Whether the launch has more ranks here than there are CPUs.
+    pub(super) oversubscribed: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum FromServer {
+    /// The last message: why the server cannot go on.
+    Failed(String),
+    /// News for the world of this number.
+    World(u32, News),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum News {
+    /// The server is gone, for this reason. Only the proxy says this.
+    Failed(String),
+    /// The world's ranks can connect to this port.
+    Opened(u16),
+    /// The last news: the world's files are removed.
+    Closed,
+    /// Text for the user. The rank waits for the answer to `id`, if it cares to.
+    Message {
+        id: u64,
+        rank: u32,
+        text: Vec<u8>,
+    },
+    Init {
+        rank: u32,
+    },
+    /// The rank waits for the answer to `id`, so that this is known before it exits.
+    Finalize {
+        id: u64,
+        rank: u32,
+    },
+    Abort {
+        rank: u32,
+        code: i32,
+        message: Option<String>,
+    },
+    /// All local ranks are in a fence of the whole world. It takes an [`Answer::Data`].
+    ///
+    /// [`Answer::Data`]: super::Answer::Data
+    Fence {
+        id: u64,
+        data: Bytes,
+    },
+    Launcher(Upward),
+}
+
+impl Message for ToServer {
+    fn payload(&mut self) -> Option<&mut Bytes> {
+        None
+    }
+}
+
+impl Message for FromServer {
+    fn payload(&mut self) -> Option<&mut Bytes> {
+        None
+    }
+}

@@ -1,0 +1,144 @@
+//! Finds the libpmix that suits a rank, and the environment to load it in.
+//!
+//! The best one is the very file that the connecting program has loaded. That program may be the
+//! child of a wrapper script that loaded a module first, so it is found by the namespace in its
+//! environment, and asked through `/proc`.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::LIBRARY_VARIABLE;
+use crate::wire::{Patterns, Variables};
+
+const SONAME: &str = "libpmix.so.2";
+
+/// What libpmix, its dependencies and hwloc take from the environment.
+const SETTINGS: [&str; 8] = [
+    "HOME",
+    "PATH",
+    "TMPDIR",
+    "LD_LIBRARY_PATH",
+    "HWLOC_*",
+    "PMIX_MCA_*",
+    "PMIX_INSTALL_PREFIX",
+    LIBRARY_VARIABLE,
+];
+
+/// What is known of the program that connected.
+pub(super) struct Client {
+    pub(super) variables: Variables,
+    /// The PMIx and MPI libraries that it has loaded.
+    loaded: Vec<PathBuf>,
+}
+
+impl Client {
+    /// If the program cannot be found or read, the proxy's own environment stands in.
+    pub(super) fn find(namespace: &str) -> Self {
+        let marker = format!("PMIX_NAMESPACE={namespace}");
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut processes: Vec<u32> = entries
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .collect();
+        // Ranks are younger than the proxy, so they mostly have the numbers that follow its own.
+        processes.sort_unstable_by_key(|pid| pid.wrapping_sub(std::process::id()));
+
+        let mut found = processes
+            .into_iter()
+            .filter_map(|pid| Self::read(pid, &marker));
+        let mut client = found.next().unwrap_or_else(|| Self {
+            variables: std::env::vars_os().collect(),
+            loaded: Vec::new(),
+        });
+        client
+            .variables
+            .retain(|(name, _)| Patterns::any_match(&SETTINGS, name));
+        client
+    }
+
+    fn read(pid: u32, marker: &str) -> Option<Self> {
+        let process = PathBuf::from(format!("/proc/{pid}"));
+        if process.metadata().ok()?.uid() != nix::unistd::geteuid().as_raw() {
+            return None;
+        }
+        let environment = fs::read(process.join("environ")).ok()?;
+        let assignments = || environment.split(|&byte| byte == 0);
+        assignments().find(|assignment| *assignment == marker.as_bytes())?;
+        let loaded = loaded_libraries(&fs::read(process.join("maps")).ok()?);
+        (!loaded.is_empty()).then(|| Self {
+            variables: assignments().filter_map(super::split_assignment).collect(),
+            loaded,
+        })
+    }
+
+    pub(super) fn variable(&self, name: &str) -> Option<&OsString> {
+        let (_, value) = self.variables.iter().find(|(key, _)| key == name)?;
+        Some(value).filter(|value| !value.is_empty())
+    }
+
+    /// The libraries to try, best first. The user's choice is the only one, if there is one.
+    pub(super) fn libraries(&self) -> Vec<PathBuf> {
+        if let Some(chosen) = self.variable(LIBRARY_VARIABLE) {
+            return vec![chosen.into()];
+        }
+        let (own, mpi): (Vec<_>, Vec<_>) = self
+            .loaded
+            .iter()
+            .partition(|path| is_named(path, "libpmix"));
+        let beside = mpi.into_iter().map(|path| path.with_file_name(SONAME));
+        // A program in a container may name files that do not exist out here.
+        let present = own
+            .into_iter()
+            .cloned()
+            .chain(beside)
+            .filter(|path| path.exists());
+        present.chain([SONAME.into()]).collect()
+    }
+}
+
+/// Python packages put a hash into the names of the libraries that they bundle.
+fn is_named(path: &Path, library: &str) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    let rest = name.strip_prefix(library.as_bytes());
+    rest.is_some_and(|rest| rest.starts_with(b".so") || rest.starts_with(b"-"))
+}
+
+fn loaded_libraries(maps: &[u8]) -> Vec<PathBuf> {
+    let lines = maps.split(|&byte| byte == b'\n');
+    let paths = lines.filter_map(|line| Some(&line[memchr::memchr(b'/', line)?..]));
+    let paths = paths.map(|path| Path::new(OsStr::from_bytes(path)));
+    let wanted = |path: &&Path| is_named(path, "libpmix") || is_named(path, "libmpi");
+    let mut paths: Vec<PathBuf> = paths.filter(wanted).map(PathBuf::from).collect();
+    paths.dedup();
+    paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_programs_own_libpmix_comes_first_then_the_one_beside_its_mpi() {
+        let root = tempfile::tempdir().unwrap();
+        let [mpi, beside, own] =
+            ["libmpi.so.40.1", SONAME, "libpmix-1a2b.so.2.6"].map(|name| root.path().join(name));
+        for file in [&beside, &own] {
+            fs::write(file, "").unwrap();
+        }
+        let line = |path: &Path| format!("7f00-7f10 r--p 0 fe:01 9    {}\n", path.display());
+        let elsewhere = Path::new("/in/a/container/libpmix.so.2");
+        let maps = [&mpi, &mpi, elsewhere, &own].map(line).concat();
+        let mut client = Client {
+            variables: Vec::new(),
+            loaded: loaded_libraries(maps.as_bytes()),
+        };
+        assert_eq!(client.libraries(), [own, beside, SONAME.into()]);
+
+        client
+            .variables
+            .push((LIBRARY_VARIABLE.into(), "/chosen.so".into()));
+        assert_eq!(client.libraries(), [Path::new("/chosen.so")]);
+    }
+}

@@ -1,0 +1,86 @@
+//! PMIx, for Open MPI: the system's libpmix, started only when a rank asks for it.
+//!
+//! ```text
+//! rank ──TCP──> proxy (checks the user, relays) ──TCP──> server process (libpmix)
+//!                 │  ▲                                         │
+//!                 │  └────────── events and questions ─────────┘
+//!                 └──> launcher: fences, collectives, names, spawn
+//! ```
+//!
+//! Every job gets a loopback port and the variables that lead to it, so nothing has to guess which
+//! MPI a wrapper script will load. The first connection starts a server process for the launch.
+//! It is a process of its own because libpmix must be the rank's version, loaded in the rank's
+//! environment, and allows one server in a process; and so that it can remove the ranks' files
+//! after a proxy was killed.
+
+mod channel;
+mod locate;
+mod protocol;
+mod relay;
+mod server;
+mod service;
+mod world;
+
+use std::ffi::{CStr, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+pub use protocol::*;
+pub(crate) use server::serve;
+pub(crate) use service::{Service, Services};
+pub(crate) use world::{Event, World};
+
+/// The first argument of a process that is to be a PMIx server.
+pub(crate) const SERVER_FLAG: &str = "--rankrun-pmix";
+/// What that process calls itself, by which a sweep knows to let it tidy up.
+const SERVER_PROCESS: &CStr = c"rankrun-pmix";
+/// Tells it to do so now. It ignores all other signals.
+pub(crate) const SERVER_STOP: Signal = Signal::SIGPWR;
+/// How long it gets for that. It needs a few milliseconds.
+pub(crate) const SERVER_GRACE: Duration = Duration::from_secs(3);
+
+/// The variable by which a user names the libpmix to load.
+const LIBRARY_VARIABLE: &str = "RANKRUN_LIBPMIX";
+
+/// Whether this process is a PMIx server.
+pub(crate) fn is_server(pid: nix::unistd::Pid) -> bool {
+    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    name.trim_ascii_end() == SERVER_PROCESS.to_bytes()
+}
+
+/// A directory that is removed, with all that it holds, when this is dropped.
+#[derive(Debug)]
+struct Directory(PathBuf);
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+/// `MPI_UNIVERSE_SIZE` for a world on a machine whose slots nobody has counted.
+fn default_universe(size: u32) -> u32 {
+    size.max(crate::process::cpu_count().min(1 << 16) as u32)
+}
+
+/// Whether two host names agree up to their first dots.
+fn is_same_host(one: &str, other: &str) -> bool {
+    one.split('.').next() == other.split('.').next()
+}
+
+fn hostname() -> String {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}
+
+/// The two halves of `NAME=value`.
+fn split_assignment(assignment: &[u8]) -> Option<(OsString, OsString)> {
+    let (name, value) = assignment.split_at(memchr::memchr(b'=', assignment)?);
+    Some((
+        OsStr::from_bytes(name).into(),
+        OsStr::from_bytes(&value[1..]).into(),
+    ))
+}

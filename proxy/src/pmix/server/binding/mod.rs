@@ -1,0 +1,178 @@
+//! The binding to libpmix: all the `unsafe` code that PMIx takes.
+//!
+//! The library is loaded at run time and never unloaded. The calls here block until its thread has
+//! done the work, so they must not be made from inside an upcall.
+#![allow(unsafe_code)]
+
+pub(super) mod abi;
+mod upcalls;
+mod values;
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::Path;
+use std::ptr;
+
+use libloading::os::unix as dl;
+
+use crate::mailbox::Mailbox;
+use crate::pmix::protocol::Info;
+use abi::{Cpuset, Module, PMIX_OPERATION_SUCCEEDED, PMIX_SUCCESS, Proc, Status};
+pub(super) use upcalls::{Call, Completion, Program, Results, Upcall};
+pub(super) use values::Name;
+use values::{text, texts, write_infos};
+
+/// The two last arguments of most calls. Without a callback, a call blocks.
+type NoCallback = *const c_void;
+const BLOCK: NoCallback = ptr::null();
+
+macro_rules! functions {
+    ($($field:ident = $symbol:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        /// libpmix 4 or later.
+        pub(super) struct Library {
+            $($field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Library {
+            pub(super) fn load(path: &Path) -> Result<Self, String> {
+                // SAFETY: loading runs the library's initialisers, as it does in the ranks. Each
+                // symbol has the type that `pmix_server.h` declares, and the library is leaked, so
+                // the pointers stay valid. Its plugins need its symbols to be global.
+                unsafe {
+                    let library = dl::Library::open(Some(path), dl::RTLD_NOW | dl::RTLD_GLOBAL)
+                        .map_err(|error| loaders_words(&error))?;
+                    let functions = Self {
+                        $($field: *library
+                            .get(stringify!($symbol))
+                            .map_err(|_| format!("{}: not libpmix 4 or later", path.display()))?,)*
+                    };
+                    library.into_raw();
+                    Ok(functions)
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    init = PMIx_server_init(*mut Module, *mut abi::Info, usize) -> Status;
+    finalize = PMIx_server_finalize() -> Status;
+    error_string = PMIx_Error_string(Status) -> *const c_char;
+    register_nspace = PMIx_server_register_nspace(
+        *const u8, c_int, *mut abi::Info, usize, NoCallback, NoCallback) -> Status;
+    deregister_nspace = PMIx_server_deregister_nspace(*const u8, NoCallback, NoCallback);
+    register_client = PMIx_server_register_client(
+        *const Proc, libc::uid_t, libc::gid_t, *const c_void, NoCallback, NoCallback) -> Status;
+    setup_fork = PMIx_server_setup_fork(*const Proc, *mut *const *const c_char) -> Status;
+    dmodex_request = PMIx_server_dmodex_request(
+        *const Proc, unsafe extern "C" fn(Status, *const u8, usize, usize), usize) -> Status;
+    parse_cpuset = PMIx_Parse_cpuset_string(*mut c_char, *mut Cpuset) -> Status;
+    locality_string = PMIx_server_generate_locality_string(*const Cpuset, *mut *mut c_char) -> Status;
+}
+
+fn loaders_words(error: &libloading::Error) -> String {
+    std::error::Error::source(error)
+        .unwrap_or(error)
+        .to_string()
+}
+
+impl Library {
+    /// Starts the process's one server, which posts to `calls` from then on.
+    pub(super) fn start(&self, settings: &[Info], calls: Mailbox<Upcall>) -> Result<(), String> {
+        upcalls::CALLS.get_or_init(|| calls);
+        let module = Box::leak(Box::new(upcalls::module()));
+        let settings = write_infos(settings).leak();
+        // SAFETY: both pointers are valid for good, and the module is as long as any version's.
+        let status = unsafe { (self.init)(module, settings.as_mut_ptr(), settings.len()) };
+        self.check("PMIx_server_init", status)
+    }
+
+    /// Stops the server, which removes the files that its clients had registered.
+    pub(super) fn stop(self) {
+        // SAFETY: no arguments, and `self` is consumed, so no call follows.
+        unsafe { (self.finalize)() };
+    }
+
+    /// Describes a world, and lets this user's processes join it as the ranks in `local`.
+    pub(super) fn register(
+        &self,
+        namespace: &str,
+        local: &[u32],
+        facts: &[Info],
+    ) -> Result<(), String> {
+        let name = Proc::new(namespace, 0).nspace;
+        let mut facts = write_infos(facts);
+        // SAFETY: the call blocks, so the arguments outlive their use.
+        let status = unsafe {
+            let (count, start) = (local.len() as c_int, facts.as_mut_ptr());
+            (self.register_nspace)(name.as_ptr(), count, start, facts.len(), BLOCK, BLOCK)
+        };
+        self.check("PMIx_server_register_nspace", status)?;
+
+        let (user, group) = (
+            nix::unistd::geteuid().as_raw(),
+            nix::unistd::getegid().as_raw(),
+        );
+        local.iter().try_for_each(|&rank| {
+            let client = Proc::new(namespace, rank);
+            // SAFETY: as above.
+            let status =
+                unsafe { (self.register_client)(&client, user, group, ptr::null(), BLOCK, BLOCK) };
+            self.check("PMIx_server_register_client", status)
+        })
+    }
+
+    pub(super) fn deregister(&self, namespace: &str) {
+        let name = Proc::new(namespace, 0).nspace;
+        // SAFETY: the call blocks, so the name outlives its use.
+        unsafe { (self.deregister_nspace)(name.as_ptr(), BLOCK, BLOCK) };
+    }
+
+    /// The `NAME=value` variables that libpmix would give a rank. Their memory is not reclaimed.
+    pub(super) fn variables(&self, namespace: &str, rank: u32) -> Result<Vec<Vec<u8>>, String> {
+        let mut list = ptr::null();
+        // SAFETY: libpmix takes a null list as empty, and leaves a terminated one in its place.
+        unsafe {
+            let status = (self.setup_fork)(&Proc::new(namespace, rank), &mut list);
+            self.check("PMIx_server_setup_fork", status)?;
+            Ok(texts(list))
+        }
+    }
+
+    /// Asks for a local rank's data, which comes as [`Upcall::Fetched`] once it is committed.
+    pub(super) fn fetch(&self, namespace: &str, rank: u32, ticket: u64) -> Result<(), String> {
+        let target = Proc::new(namespace, rank);
+        // SAFETY: libpmix copies the name, and only hands the context back.
+        let status = unsafe { (self.dmodex_request)(&target, upcalls::fetched, ticket as usize) };
+        self.check("PMIx_server_dmodex_request", status)
+    }
+
+    /// The packages, caches and cores that a set such as `hwloc:0,1` touches, in PMIx's notation.
+    /// libpmix 4 exports nothing that frees a parsed set, so a few bytes are lost.
+    pub(super) fn locality(&self, cpuset: &str) -> Option<Vec<u8>> {
+        let mut cpuset = CString::new(cpuset).ok()?.into_bytes_with_nul();
+        let mut parsed = Cpuset {
+            source: ptr::null_mut(),
+            bitmap: ptr::null_mut(),
+        };
+        let mut result = ptr::null_mut();
+        // SAFETY: the string is ours, for libpmix writes to it. The set is used only once it is
+        // filled, and the result is null or a string from `malloc`.
+        unsafe {
+            if (self.parse_cpuset)(cpuset.as_mut_ptr().cast(), &mut parsed) == PMIX_SUCCESS {
+                (self.locality_string)(&parsed, &mut result);
+            }
+            let locality = text(result);
+            libc::free(result.cast());
+            locality
+        }
+    }
+
+    fn check(&self, function: &str, status: Status) -> Result<(), String> {
+        if let PMIX_SUCCESS | PMIX_OPERATION_SUCCEEDED = status {
+            return Ok(());
+        }
+        // SAFETY: the result is a static string, for any status.
+        let name = unsafe { text((self.error_string)(status)) }.unwrap_or_default();
+        Err(format!("{function} failed: {}", name.escape_ascii()))
+    }
+}

@@ -1,0 +1,163 @@
+//! Translation: libpmix's calls into questions for the launcher, and its answers back.
+
+use bytes::Bytes;
+use rankrun_pmi::SpawnProgram;
+
+use super::binding::abi::*;
+use super::binding::{Name, Program, Results};
+use crate::pmix::protocol::*;
+use crate::pmix::split_assignment;
+use crate::wire::Variables;
+
+/// PMIx's keys for a spawn, and the `MPI_Info` keys that they came from.
+const SPAWN_KEYS: [(&str, &str); 7] = [
+    (PMIX_HOST, "host"),
+    (PMIX_ADD_HOST, "host"),
+    (PMIX_HOSTFILE, "hostfile"),
+    (PMIX_ADD_HOSTFILE, "hostfile"),
+    (PMIX_WDIR, "wdir"),
+    (PMIX_MAPBY, "map_by"),
+    (PMIX_PPR, "ppr"),
+];
+
+/// Open MPI hands all of its variables to a spawn. These describe the parent's world or host.
+const PARENTS_OWN: [&str; 3] = [
+    "OMPI_MCA_orte_ess_num_procs",
+    "OMPI_MCA_mpi_oversubscribe",
+    "OMPI_MCA_btl_vader_backing_directory",
+];
+
+pub(super) fn member(secret: Secret, (namespace, rank): &Name) -> Result<Member, Status> {
+    Ok(Member {
+        world: secret.world(namespace).ok_or(PMIX_ERR_NOT_FOUND)?,
+        rank: Some(*rank).filter(|&rank| rank != PMIX_RANK_WILDCARD),
+    })
+}
+
+pub(super) fn name(secret: Secret, member: Member) -> Name {
+    let rank = member.rank.unwrap_or(PMIX_RANK_WILDCARD);
+    (secret.namespace(member.world), rank)
+}
+
+fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
+    let (_, value) = infos.iter().find(|(name, _)| name == key)?;
+    Some(value)
+}
+
+/// libpmix 4 and 5 pack all that a group's members bring into one blob; 6 passes it as values.
+pub(super) fn contribution(infos: Vec<Info>, data: Bytes) -> Contribution {
+    let mut brought = Contribution::default();
+    brought
+        .blobs
+        .extend(Some(data).filter(|data| !data.is_empty()));
+    for (key, value) in infos {
+        match (key.as_str(), value) {
+            (PMIX_GROUP_ENDPT_DATA, Value::Bytes(blob)) => brought.blobs.push(blob),
+            (PMIX_GROUP_INFO, value) => brought.group_info.push(value),
+            _ => {}
+        }
+    }
+    brought
+}
+
+pub(super) fn publish(owner: Member, infos: Vec<Info>) -> Result<Request, Status> {
+    let first_read = Value::scalar(PMIX_PERSIST, &[PMIX_PERSIST_FIRST_READ]);
+    let once = find(&infos, PMIX_PERSISTENCE) == Some(&first_read);
+    // Keys that start like this are directives, and the rest is what to publish.
+    let entries = infos
+        .into_iter()
+        .filter(|(key, _)| !key.starts_with("pmix."));
+    let entries = entries.map(|(key, value)| Published {
+        key: key.into(),
+        value,
+        owner,
+    });
+    match entries.collect::<Vec<_>>() {
+        entries if entries.is_empty() => Err(PMIX_ERR_BAD_PARAM),
+        entries => Ok(Request::Publish { entries, once }),
+    }
+}
+
+/// What a rank wants shown to the user. Open MPI 5 reports its errors this way.
+pub(super) fn message(entries: Vec<Info>) -> Result<Vec<u8>, Status> {
+    let texts = entries
+        .into_iter()
+        .filter_map(|(key, value)| match (key.as_str(), value) {
+            (PMIX_LOG_STDERR | PMIX_LOG_STDOUT, Value::Text(text)) => Some(text),
+            _ => None,
+        });
+    texts
+        .reduce(|all, more| [all, more].concat())
+        .ok_or(PMIX_ERR_NOT_SUPPORTED)
+}
+
+pub(super) fn lookup(keys: Vec<Vec<u8>>, infos: &[Info]) -> Request {
+    let no = Value::scalar(PMIX_BOOL, &[0]);
+    let wait = find(infos, PMIX_WAIT).is_some_and(|value| *value != no);
+    Request::Lookup { keys, wait }
+}
+
+pub(super) fn spawn(rank: u32, shared: &[Info], programs: Vec<Program>) -> Request {
+    let translate = |program: Program| {
+        let mut info = Vec::new();
+        let directory = program.directory.filter(|directory| !directory.is_empty());
+        info.extend(directory.map(|directory| (b"wdir".into(), directory)));
+        for (key, value) in shared.iter().chain(&program.info) {
+            if let Value::Text(text) = value
+                && let Some((_, known)) = SPAWN_KEYS.iter().find(|(name, _)| name == key)
+            {
+                info.push((known.as_bytes().into(), text.clone()));
+            }
+        }
+        let spawned = SpawnProgram {
+            count: program.count.try_into().unwrap_or(0),
+            program: program.command,
+            args: program.argv.into_iter().skip(1).collect(),
+            info,
+        };
+        (spawned, variables(program.variables))
+    };
+    let programs = programs.into_iter().map(translate).collect();
+    Request::Spawn { rank, programs }
+}
+
+fn variables(assignments: Vec<Vec<u8>>) -> Variables {
+    let variables = assignments.iter().filter_map(|text| split_assignment(text));
+    variables
+        .filter(|(name, _)| !PARENTS_OWN.iter().any(|own| name == own))
+        .collect()
+}
+
+/// What libpmix gets for `answer`. `members` are those of a group, in the order that it gave.
+pub(super) fn results(secret: Secret, answer: Answer, members: Vec<Name>) -> (Status, Results) {
+    let mut results = Results::default();
+    match answer {
+        Answer::NotFound => return (PMIX_ERR_NOT_FOUND, results),
+        Answer::Duplicate => return (PMIX_ERR_DUPLICATE_KEY, results),
+        Answer::Failed => return (PMIX_ERROR, results),
+        Answer::Done => {}
+        Answer::Data(data) => results.data = data.into(),
+        Answer::Spawned(world) => results.namespace = secret.namespace(world),
+        Answer::Found(entries) => {
+            let found = |entry: Published| (name(secret, entry.owner), entry.key, entry.value);
+            results.found = entries.into_iter().map(found).collect();
+        }
+        Answer::Collective { all, .. } if members.is_empty() => results.data = all.blobs.concat(),
+        Answer::Collective { all, context } => {
+            let context = Value::scalar(PMIX_SIZE, &(context as usize).to_ne_bytes());
+            let mut add = |key: &str, value| results.infos.push((key.into(), value));
+            add(PMIX_GROUP_CONTEXT_ID, context);
+            add(PMIX_GROUP_MEMBERSHIP, Value::Processes(members));
+            if !all.blobs.is_empty() {
+                add(
+                    PMIX_GROUP_ENDPT_DATA,
+                    Value::Bytes(all.blobs.concat().into()),
+                );
+            }
+            for value in all.group_info {
+                add(PMIX_GROUP_INFO, value);
+            }
+        }
+    }
+    (PMIX_SUCCESS, results)
+}

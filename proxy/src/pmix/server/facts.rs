@@ -1,0 +1,171 @@
+//! What libpmix is told about this host and about a world.
+//!
+//! libpmix works out each host's peers, and each rank's host, from the two maps.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use super::binding::Library;
+use super::binding::abi::*;
+use crate::pmix::channel::Share;
+use crate::pmix::protocol::{Info, Layout, Value};
+
+/// The server's own namespace, which ranks find in its address.
+pub(in crate::pmix) const SERVER_NAME: &str = "rankrun";
+
+pub(super) fn text(key: &str, text: impl AsRef<[u8]>) -> Info {
+    (key.into(), Value::Text(text.as_ref().into()))
+}
+
+fn path(key: &str, path: &Path) -> Info {
+    text(key, path.as_os_str().as_encoded_bytes())
+}
+
+fn flag(key: &str) -> Info {
+    (key.into(), Value::scalar(PMIX_BOOL, &[1]))
+}
+
+fn number(key: &str, kind: u16, number: u32) -> Info {
+    let value = match kind {
+        PMIX_UINT16 => Value::scalar(kind, &(number as u16).to_ne_bytes()),
+        _ => Value::scalar(kind, &number.to_ne_bytes()),
+    };
+    (key.into(), value)
+}
+
+fn joined<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    items.join(separator)
+}
+
+pub(super) fn server_settings(hostname: &str, directory: &Path) -> Vec<Info> {
+    vec![
+        text(PMIX_SERVER_NSPACE, SERVER_NAME),
+        number(PMIX_SERVER_RANK, PMIX_PROC_RANK, 0),
+        text(PMIX_HOSTNAME, hostname),
+        path(PMIX_SERVER_TMPDIR, directory),
+        path(PMIX_SYSTEM_TMPDIR, directory),
+        // The ranks map the server's copy of the topology instead of each discovering their own.
+        flag(PMIX_SERVER_SHARE_TOPOLOGY),
+    ]
+}
+
+/// What only a host with ranks of a world says about it.
+pub(super) struct Local<'a> {
+    pub(super) share: &'a Share,
+    /// For the ranks' temporary files.
+    pub(super) directory: &'a Path,
+    /// The node rank of its first rank. Node ranks count through all worlds on a host.
+    pub(super) first_node_rank: u32,
+    pub(super) library: &'a Library,
+}
+
+/// A world's facts, and those of its ranks that run here.
+pub(super) fn world(
+    layout: &Layout,
+    namespace: &str,
+    hostname: &str,
+    local: Option<Local<'_>>,
+) -> (Vec<Info>, Vec<u32>) {
+    let here = local.as_ref().map(|local| local.share.host);
+    let mut ranks_by_host = vec![Vec::new(); layout.hosts.len()];
+    let mut programs: Vec<(u32, u32)> = Vec::new();
+    let mut rank_facts = Vec::new();
+    let mut localities = HashMap::new();
+
+    let runs = layout.runs.iter();
+    let runs = runs.flat_map(|run| std::iter::repeat_n(run, run.count as usize));
+    for (rank, run) in (0..).zip(runs) {
+        let peers = &mut ranks_by_host[run.host as usize];
+        let local_rank = peers.len() as u32;
+        peers.push(rank);
+        match programs.get_mut(run.program as usize) {
+            Some((_, size)) => *size += 1,
+            None => programs.push((rank, 1)),
+        }
+
+        let local = local.as_ref().filter(|_| here == Some(run.host));
+        let node_rank = local_rank.wrapping_add(local.map_or(0, |local| local.first_node_rank));
+        let mut facts = vec![
+            number(PMIX_RANK, PMIX_PROC_RANK, rank),
+            number(PMIX_APPNUM, PMIX_UINT32, run.program),
+            number(PMIX_NODEID, PMIX_UINT32, run.host),
+            number(PMIX_LOCAL_RANK, PMIX_UINT16, local_rank),
+            number(PMIX_NODE_RANK, PMIX_UINT16, node_rank),
+        ];
+        if let Some(local) = local
+            && let Some(cpus) = local.share.cpus.get(local_rank as usize)
+            && !cpus.is_empty()
+        {
+            let cpuset = format!("hwloc:{}", joined(cpus, ","));
+            let locality = localities.entry(cpus);
+            let locality = locality.or_insert_with(|| local.library.locality(&cpuset));
+            facts.extend(
+                locality
+                    .iter()
+                    .map(|found| text(PMIX_LOCALITY_STRING, found)),
+            );
+            facts.push(text(PMIX_CPUSET, cpuset));
+        }
+        rank_facts.push((PMIX_PROC_DATA.into(), Value::List(facts)));
+    }
+
+    let size = rank_facts.len() as u32;
+    let universe_size = layout
+        .universe_size
+        .unwrap_or_else(|| crate::pmix::default_universe(size));
+    let names = (0..).zip(&layout.hosts);
+    let names = names.map(|(index, name)| node_name(name, here == Some(index), hostname));
+    let peers = ranks_by_host.iter().map(|ranks| joined(ranks, ","));
+    let mut facts = vec![
+        text(PMIX_JOBID, namespace),
+        number(PMIX_JOB_SIZE, PMIX_UINT32, size),
+        number(PMIX_UNIV_SIZE, PMIX_UINT32, universe_size),
+        number(PMIX_MAX_PROCS, PMIX_UINT32, universe_size.max(size)),
+        number(PMIX_JOB_NUM_APPS, PMIX_UINT32, programs.len() as u32),
+        text(PMIX_NODE_MAP, format!("raw:{}", joined(names, ","))),
+        text(PMIX_PROC_MAP, format!("raw:{}", joined(peers, ";"))),
+        // For `MPI_INFO_ENV`.
+        text(
+            "OMPI_FIRST_RANKS",
+            joined(programs.iter().map(|p| p.0), " "),
+        ),
+        text("OMPI_APP_SIZES", joined(programs.iter().map(|p| p.1), " ")),
+    ];
+    if let Some(local) = &local {
+        facts.extend([
+            path(PMIX_TMPDIR, local.directory),
+            path(PMIX_NSDIR, &local.directory.join("job")),
+            flag(PMIX_TDIR_RMCLEAN),
+            text(PMIX_CREDENTIAL, fabric_key(namespace)),
+        ]);
+        facts.extend(
+            local
+                .share
+                .oversubscribed
+                .then(|| flag(PMIX_NODE_OVERSUBSCRIBED)),
+        );
+        facts.extend((layout.world > 0).then(|| flag(PMIX_SPAWNED)));
+    }
+    facts.append(&mut rank_facts);
+    let local_ranks = here.map(|host| ranks_by_host.swap_remove(host as usize));
+    (facts, local_ranks.unwrap_or_default())
+}
+
+/// libpmix and the ranks recognise their own host by name, so that one must go by its real name,
+/// whatever the user called it, and no other may look like it.
+fn node_name(listed: &str, is_here: bool, hostname: &str) -> String {
+    if is_here {
+        hostname.into()
+    } else if crate::pmix::is_same_host(listed, hostname) {
+        format!("other-{listed}")
+    } else {
+        listed.into()
+    }
+}
+
+/// The key that Omni-Path wants all connected ranks to share. It travels on the fabric, so it is
+/// made from only half of the launch's secret.
+fn fabric_key(namespace: &str) -> String {
+    format!("{0}-{0}", &namespace[..16])
+}

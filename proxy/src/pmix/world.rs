@@ -1,0 +1,319 @@
+//! PMIx for the ranks that one job has on this host.
+//!
+//! Until a rank connects, this is a listening socket and a few variables.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::OsString;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::channel::{News, Share};
+use super::server::SERVER_NAME;
+use super::service::{self, Service};
+use super::{Answer, Downward, SERVER_GRACE, Secret, Upward, relay};
+use crate::loopback::Loopback;
+use crate::mailbox::Inbox;
+use crate::process::cpu_count;
+use crate::wire::{FencePiece, JobSpec, Variables, describe};
+
+/// How many bytes of messages one host's ranks may have shown. These bypass the flow control.
+const MAX_MESSAGES: usize = 1 << 20;
+/// How long to wait for the ranks' connections to close. A daemon that one forked may hold its.
+const LAST_WORDS: Duration = Duration::from_millis(250);
+
+/// What the job has to know or do.
+#[derive(Debug)]
+pub(crate) enum Event {
+    /// This rank is the first on this host to connect. It stands for its `Init`.
+    FirstInit(u32),
+    /// The start or end of a rank's use of PMIx, an abort, or a fence: as for PMI.
+    Pmi(rankrun_pmi::Event),
+    /// Text for this rank's standard error.
+    Message(u32, Vec<u8>),
+    /// Send this to the launcher.
+    Launcher(Upward),
+    /// The job cannot go on, for this reason.
+    Failed(String),
+}
+
+pub(crate) struct World {
+    number: u32,
+    secret: Secret,
+    service: Arc<Service>,
+    /// The variables that a user's own beat.
+    defaults: Variables,
+    universe_size: u32,
+    /// `None` if there is no loopback network to listen on.
+    listener: Option<Loopback>,
+    news: Inbox<News>,
+    /// Where the server listens, once it knows this world, and the ranks that came before that.
+    server_port: Option<u16>,
+    early: Vec<TcpStream>,
+    relays: JoinSet<io::Result<()>>,
+    /// Fences of the whole world. The tree carries one at a time, which is the first.
+    fences: VecDeque<(u64, Bytes)>,
+    fence_is_sent: bool,
+    fence_result: BytesMut,
+    is_used: bool,
+    message_bytes: usize,
+    failed: bool,
+}
+
+impl World {
+    /// `host` is an index into the job's hosts. `cpus` has an entry for each of its ranks, which is
+    /// empty if that rank is not bound.
+    pub(crate) fn open(
+        service: Arc<Service>,
+        number: u32,
+        spec: &Arc<JobSpec>,
+        host: u32,
+        cpus: Vec<Vec<u32>>,
+    ) -> Self {
+        let ranks = cpus.len();
+        let all_ranks = service.ranks() + ranks;
+        let oversubscribed = all_ranks > 1 && all_ranks > cpu_count();
+        let universe_size = spec.world.universe_size.or(spec.pmix.slots);
+        let share = Share {
+            host,
+            cpus,
+            oversubscribed,
+        };
+        let listener = Loopback::bind();
+        Self {
+            number,
+            secret: spec.pmix.secret,
+            news: service.open(number, spec.clone(), share, ranks),
+            defaults: defaults(&service, spec, host, oversubscribed),
+            universe_size: universe_size
+                .unwrap_or_else(|| super::default_universe(spec.world.size)),
+            service,
+            listener: listener
+                .inspect_err(|error| tracing::debug!(%error, "no PMIx"))
+                .ok(),
+            server_port: None,
+            early: Vec::new(),
+            relays: JoinSet::new(),
+            fences: VecDeque::new(),
+            fence_is_sent: false,
+            fence_result: BytesMut::new(),
+            is_used: false,
+            message_bytes: 0,
+            failed: false,
+        }
+    }
+
+    /// Adds what every rank needs to `variables`, except for its own `PMIX_RANK`.
+    pub(crate) fn outfit(&self, variables: &mut BTreeMap<OsString, OsString>) {
+        for (name, value) in &self.defaults {
+            variables
+                .entry(name.clone())
+                .or_insert_with(|| value.clone());
+        }
+        let Some(listener) = &self.listener else {
+            // Open MPI would run each rank as a job of its own, and exit with 0. This stops it, with
+            // a message that quotes the value. Other programs do not read it.
+            let stop = (
+                "OMPI_MCA_pml",
+                "rankrun-needs-the-loopback-interface-up-for-PMIx",
+            );
+            return variables.extend([variable(stop)]);
+        };
+        let address = format!("{SERVER_NAME}.0;tcp4://{}", listener.address());
+        let contact = [
+            ("PMIX_NAMESPACE", &self.secret.namespace(self.number)[..]),
+            ("PMIX_HOSTNAME", &super::hostname()),
+            ("PMIX_SERVER_URI41", &address),
+            ("PMIX_SERVER_URI4", &address),
+            ("PMIX_SERVER_URI3", &address),
+            ("PMIX_GDS_MODULE", "hash"),
+            ("PMIX_SECURITY_MODE", "native"),
+            ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC"),
+            // Open MPI 4 takes this from nowhere else.
+            ("OMPI_UNIVERSE_SIZE", &self.universe_size.to_string()),
+        ];
+        variables.extend(contact.map(variable));
+    }
+
+    /// Serves connections until there is something to tell. Cancel-safe.
+    pub(crate) async fn next(&mut self) -> Event {
+        while !self.failed {
+            if !self.fence_is_sent
+                && let Some((_, data)) = self.fences.front()
+            {
+                self.fence_is_sent = true;
+                return Event::Pmi(rankrun_pmi::Event::Fence {
+                    chunks: vec![data.clone()],
+                });
+            }
+            let Some(listener) = &self.listener else {
+                break;
+            };
+            let step = tokio::select! {
+                biased;
+                Some(news) = self.news.recv() => self.handle_news(news),
+                client = listener.accept() => self.handle_client(client).map(|()| None),
+                Some(ended) = self.relays.join_next() => match ended {
+                    Ok(Err(error)) => Err(format!("cannot reach the PMIx server: {}", describe(&error))),
+                    _ => Ok(None),
+                },
+            };
+            match step {
+                Ok(None) => {}
+                Ok(Some(event)) => return event,
+                Err(why) => {
+                    self.failed = true;
+                    return Event::Failed(why);
+                }
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// A client that cannot be served is kept waiting until the job is ended. If it were turned
+    /// away, Open MPI would go on alone.
+    fn handle_client(&mut self, client: io::Result<TcpStream>) -> Result<(), String> {
+        let refused = |error| format!("cannot accept a PMIx connection: {}", describe(&error));
+        self.early.push(client.map_err(refused)?);
+        self.start_relays();
+        self.service.start(self.secret, self.number)
+    }
+
+    fn start_relays(&mut self) {
+        if let Some(port) = self.server_port {
+            for client in self.early.drain(..) {
+                self.relays.spawn(relay::relay(client, port));
+            }
+        }
+    }
+
+    fn handle_news(&mut self, news: News) -> Result<Option<Event>, String> {
+        use rankrun_pmi::Event as Pmi;
+        Ok(match news {
+            News::Failed(why) => return Err(why),
+            News::Opened(port) => {
+                self.server_port = Some(port);
+                self.start_relays();
+                None
+            }
+            News::Closed => None,
+            News::Message { id, rank, text } => {
+                self.answer(id, Answer::Done);
+                self.message_bytes += text.len();
+                (self.message_bytes <= MAX_MESSAGES).then_some(Event::Message(rank, text))
+            }
+            News::Init { rank } if !std::mem::replace(&mut self.is_used, true) => {
+                Some(Event::FirstInit(rank))
+            }
+            News::Init { rank } => Some(Event::Pmi(Pmi::Init { rank })),
+            News::Finalize { id, rank } => {
+                self.answer(id, Answer::Done);
+                Some(Event::Pmi(Pmi::Finalize { rank }))
+            }
+            News::Abort {
+                rank,
+                code,
+                message,
+            } => Some(Event::Pmi(Pmi::Abort {
+                rank,
+                code,
+                message,
+            })),
+            News::Fence { id, data } => {
+                self.fences.push_back((id, data));
+                None
+            }
+            News::Launcher(message) => Some(Event::Launcher(message)),
+        })
+    }
+
+    /// Whether the fence that the tree is carrying is PMIx's.
+    pub(crate) fn in_fence(&self) -> bool {
+        self.fence_is_sent
+    }
+
+    pub(crate) fn handle_fence(&mut self, piece: FencePiece) {
+        self.fence_result.extend_from_slice(&piece.data);
+        if piece.last
+            && let Some((id, _)) = self.fences.pop_front()
+        {
+            self.fence_is_sent = false;
+            let data = std::mem::take(&mut self.fence_result).freeze();
+            self.answer(id, Answer::Data(data));
+        }
+    }
+
+    pub(crate) fn handle_launcher(&self, message: Downward) {
+        self.service.send(self.number, message);
+    }
+
+    fn answer(&self, id: u64, answer: Answer) {
+        self.handle_launcher(Downward::Answer {
+            id,
+            answer,
+            layouts: Vec::new(),
+        });
+    }
+
+    /// Call once the ranks are gone. Removes their files, and returns what they said last: a rank
+    /// that fails in init exits without waiting for its message to be shown.
+    pub(crate) async fn close(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        if self.listener.take().is_none() {
+            return events;
+        }
+        if !self.relays.is_empty() {
+            let all_closed = async { while self.relays.join_next().await.is_some() {} };
+            let _ = timeout(LAST_WORDS, all_closed).await;
+            self.relays.abort_all();
+        }
+        if self.service.close(self.number) && !self.failed {
+            while let Ok(Some(news)) = timeout(SERVER_GRACE, self.news.recv()).await
+                && !matches!(news, News::Closed | News::Failed(_))
+            {
+                events.extend(self.handle_news(news).ok().flatten());
+            }
+        }
+        if let Some(server) = self.service.forget(self.number) {
+            service::finish(server).await;
+        }
+        events
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.service.forget(self.number);
+    }
+}
+
+fn variable((name, value): (&str, &str)) -> (OsString, OsString) {
+    (name.into(), value.into())
+}
+
+/// The settings that MPI libraries need when both PMI and PMIx are on offer.
+fn defaults(service: &Service, spec: &JobSpec, host: u32, oversubscribed: bool) -> Variables {
+    // MPICH 5 refuses to choose. Open MPI 4 runs each rank alone unless it is told that it need not
+    // look for its own launcher, and spins on a shared CPU unless it knows.
+    let needed = [("MPIR_CVAR_PMI_VERSION", "1"), ("OMPI_MCA_schizo", "^orte")];
+    let sharing = oversubscribed.then_some(("OMPI_MCA_mpi_oversubscribe", "1"));
+    let mut variables: Variables = needed.into_iter().chain(sharing).map(variable).collect();
+
+    // Open MPI names shared memory after the machine and the local rank. Under another name than
+    // its own, this machine may be serving as several of the job's hosts.
+    if spec.hosts.len() > 1
+        && !super::is_same_host(&spec.hosts[host as usize].1, &super::hostname())
+        && let Ok(directory) = service.directory_for_shared_memory()
+    {
+        variables.push((
+            "OMPI_MCA_btl_vader_backing_directory".into(),
+            directory.into(),
+        ));
+    }
+    variables
+}

@@ -8,6 +8,8 @@
 //! ```
 //! use rankrun_pinning::{Host, Spelling, plan};
 //!
+//! let spelling = Spelling { bind_to: Some("core:2".into()), ..Spelling::default() };
+//! let request = spelling.resolve(&|_| None)?.request;
 //! let host = Host::described("package:2 core:4 pu:1", &request)?;
 //! let plan = plan(&request, &host, &[0, 1], &|_| None)?;
 //! assert_eq!(plan.ranks[1].cpus, Some("2-3".parse()?));
@@ -21,6 +23,7 @@ mod host;
 mod plan;
 mod policy;
 mod request;
+mod spelling;
 
 pub use cpuset::{CpuSet, ParseSetError};
 pub use error::Error;
@@ -32,6 +35,7 @@ pub use host::{
 pub use plan::{Crowding, HostPlan, MemoryMode, MemoryPolicy, RankPlan, Unbound, plan, slots};
 pub use policy::{Amount, Layout, Level, Place, Policy, Rotation, Span, ThreadOrder};
 pub use request::{GpuRequest, Memory, Request, Share};
+pub use spelling::{AcrossHosts, Resolved, Spelling, SpellingError};
 
 /// Looks a variable up in the environment that the ranks will have.
 pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rankrun_proxy::wire::{Phase, Status, Stream, Usage};
+use rankrun_proxy::wire::{LinkFailure, Phase, Status, Stream, Usage};
 
 use crate::hosts::fold;
 use crate::placement::Placement;
@@ -99,6 +99,22 @@ pub enum Notice {
     },
     /// Output was dropped, because the job had to end and nobody read it.
     OutputDropped,
+    /// The job has not had its turn in its pool yet.
+    WaitingForSlots {
+        /// Its ranks.
+        ranks: u32,
+        /// How long it has waited.
+        waited: Duration,
+    },
+    /// The pool that the job was to join cannot be used, for this reason.
+    NoPool(String),
+    /// A pool has lost one of its hosts.
+    PoolLostHost {
+        /// The host.
+        host: String,
+        /// Why.
+        cause: LinkFailure,
+    },
 }
 
 impl fmt::Display for Notice {
@@ -129,6 +145,20 @@ impl fmt::Display for Notice {
                 names.join(", "),
                 fold(hosts)
             ),
+            Self::WaitingForSlots { ranks, waited } => write!(
+                f,
+                "still waiting after {} s for the pool to have slots for {ranks} rank{}; --oversubscribe starts at once",
+                waited.as_secs(),
+                if *ranks == 1 { "" } else { "s" }
+            ),
+            Self::NoPool(why) => write!(
+                f,
+                "running outside the pool that {} names: {why}",
+                crate::POOL_VARIABLE
+            ),
+            Self::PoolLostHost { host, cause } => {
+                write!(f, "the pool goes on without {host}: {cause}")
+            }
             Self::OutputDropped => {
                 f.write_str("dropped the rest of the output, which nobody was reading")
             }

@@ -26,6 +26,7 @@ pub struct Job {
     pub(crate) skip_this_host: bool,
     pub(crate) placement: Option<Placement>,
     pub(crate) launcher: Launcher,
+    pub(crate) join_pool: bool,
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) inherit: Option<Inherit>,
     pub(crate) directory: Option<PathBuf>,
@@ -34,6 +35,7 @@ pub struct Job {
     pub(crate) stdin_ranks: InputRanks,
     /// Standard output, then standard error.
     pub(crate) outputs: [Output; 2],
+    pub(crate) output_events: bool,
     pub(crate) label: Option<String>,
     pub(crate) grace: Duration,
     pub(crate) time_limit: Option<Duration>,
@@ -57,6 +59,7 @@ impl From<Program> for Job {
             skip_this_host: false,
             placement: None,
             launcher: Launcher::default(),
+            join_pool: false,
             env: Vec::new(),
             inherit: None,
             directory: None,
@@ -64,6 +67,7 @@ impl From<Program> for Job {
             stdin: Input::Null,
             stdin_ranks: InputRanks::Some(vec![0]),
             outputs: [Output::Events, Output::Events],
+            output_events: false,
             label: None,
             grace: Duration::from_secs(60),
             time_limit: None,
@@ -80,6 +84,11 @@ impl Job {
     /// A job of one program, found as [`Program::new`] describes.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         Program::new(program).into()
+    }
+
+    /// Adds one argument to the first program.
+    pub fn arg(&mut self, arg: impl AsRef<OsStr>) -> &mut Self {
+        self.args([arg])
     }
 
     /// Adds arguments to the first program.
@@ -153,6 +162,13 @@ impl Job {
         self
     }
 
+    /// Whether to run in the pool that [`POOL_VARIABLE`](crate::POOL_VARIABLE) names, as it does
+    /// under `rankrun --pool`. If there is none, the job starts proxies of its own.
+    pub fn join_pool(&mut self, join: bool) -> &mut Self {
+        self.join_pool = join;
+        self
+    }
+
     /// The job's launcher, to change in place.
     pub fn launcher_mut(&mut self) -> &mut Launcher {
         &mut self.launcher
@@ -209,6 +225,12 @@ impl Job {
     /// Where the ranks' standard error goes. The default is [`Output::Events`].
     pub fn stderr(&mut self, output: Output) -> &mut Self {
         self.outputs[1] = output;
+        self
+    }
+
+    /// Whether output that this process writes to a sink or a file also comes as events.
+    pub fn output_events(&mut self, events: bool) -> &mut Self {
+        self.output_events = events;
         self
     }
 

@@ -27,6 +27,7 @@
 //! The library installs no signal handler, prints nothing, never exits, and reaps only its own
 //! children.
 
+pub mod blocking;
 mod caller;
 mod dynamic;
 mod environment;
@@ -58,7 +59,7 @@ pub use self::launch::spec::MAX_RANKS_PER_HOST;
 pub use self::launcher::{Bootstrap, Launcher, UnknownBootstrap};
 pub use self::outcome::{BAD_USAGE, Failure, Outcome};
 pub use self::plan::Plan;
-pub use self::pool::Pool;
+pub use self::pool::{POOL_VARIABLE, Pool, PoolBuilder};
 pub use self::program::{Inherit, Program};
-pub use self::running::{Controller, RunningJob};
+pub use self::running::{Captured, Controller, RunningJob};
 pub use self::stdio::{Input, InputRanks, Output, Sink};

@@ -36,7 +36,7 @@ impl Job {
     pub async fn plan(&self) -> Result<Plan, Failure> {
         let mut job = self.clone();
         job.launcher.start_timeout = job.launcher.start_timeout.min(ANSWER_TIMEOUT);
-        let pool = Pool::new(&job.launcher)?;
+        let pool = Pool::of(&job)?;
         let mut launch = Launch {
             job,
             seat: pool.seat(),

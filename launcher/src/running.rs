@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::launch::{self, Command};
 use crate::pool::Seat;
-use crate::{Event, Failure, Input, Job, Outcome};
+use crate::{Event, Failure, Input, Job, Outcome, Stream};
 
 impl Job {
     /// Starts the job, with proxies of its own. It must be called inside a tokio runtime.
@@ -19,10 +19,27 @@ impl Job {
         RunningJob::start(self.clone(), None)
     }
 
-    /// Runs the job to its end.
+    /// Runs the job to its end. Output that would come as events is discarded.
     pub async fn run(&self) -> Outcome {
         self.spawn().wait().await
     }
+
+    /// Runs the job to its end, and keeps its output.
+    pub async fn output(&self) -> Captured {
+        self.spawn().wait_with_output().await
+    }
+}
+
+/// How a job ended, and all that its ranks wrote.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Captured {
+    /// How it ended.
+    pub outcome: Outcome,
+    /// The lines of standard output, in the order in which they arrived.
+    pub stdout: Vec<u8>,
+    /// Those of standard error.
+    pub stderr: Vec<u8>,
 }
 
 /// A job that runs. Dropping it ends the job's ranks.
@@ -96,6 +113,25 @@ impl RunningJob {
         })
     }
 
+    /// As [`wait`](Self::wait), and keeps the output of the events not yet taken.
+    pub async fn wait_with_output(mut self) -> Captured {
+        self.stdin = None;
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        while let Some(event) = self.next_event().await {
+            if let Event::Output { stream, bytes, .. } = event {
+                match stream {
+                    Stream::Stdout => stdout.extend_from_slice(&bytes),
+                    Stream::Stderr => stderr.extend_from_slice(&bytes),
+                }
+            }
+        }
+        Captured {
+            outcome: self.wait().await,
+            stdout,
+            stderr,
+        }
+    }
+
     /// The writing end of [`Input::Piped`]. Dropping it gives the ranks end-of-file.
     pub fn take_stdin(&mut self) -> Option<pipe::Sender> {
         self.stdin.take()
@@ -139,6 +175,11 @@ impl Controller {
         let (done, stopped) = oneshot::channel();
         self.0.post(Command::Suspend(done));
         let _ = stopped.await;
+    }
+
+    /// Waits until no process of the job is left. Its last events may be yet to come.
+    pub async fn ended(&self) {
+        self.0.closed().await;
     }
 
     /// Lets stopped ranks go on.

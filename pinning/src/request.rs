@@ -31,6 +31,8 @@ pub struct Request {
     pub share: Option<Share>,
     /// Put the machine into the plan, so that it can be drawn.
     pub describe: bool,
+    /// Ranks are meant to share cores, so the plan does not call that crowding.
+    pub oversubscribe: bool,
 }
 
 /// Some of a host's slots. Each slot stands for an equal part of its cores and GPUs.

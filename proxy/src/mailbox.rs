@@ -25,6 +25,11 @@ pub fn mailbox<T>() -> Ends<T> {
 }
 
 impl<T> Mailbox<T> {
+    /// Waits until the receiver is gone.
+    pub async fn closed(&self) {
+        self.0.closed().await;
+    }
+
     /// Queues `message`. If the receiver is gone, so is the need for it.
     pub fn post(&self, message: T) {
         let full = matches!(

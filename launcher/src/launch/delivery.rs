@@ -83,8 +83,19 @@ impl Delivery {
             Some(sink) => {
                 self.unwritten += 1;
                 let commands = launch.commands.0.clone();
-                sink.queue(bytes, move |result| {
-                    commands.post(Command::Delivered(world, stream, cost, result))
+                // Its copy counts as delivered when it is taken, so both readers set the pace.
+                let copy = launch
+                    .job
+                    .output_events
+                    .then(|| (launch.events.clone(), bytes.clone()));
+                sink.queue(bytes, move |result| match copy.filter(|_| result.is_ok()) {
+                    Some((events, bytes)) => events.post(Event::Output {
+                        world,
+                        rank,
+                        stream,
+                        bytes,
+                    }),
+                    None => commands.post(Command::Delivered(world, stream, cost, result)),
                 });
             }
             None => launch.events.post(Event::Output {

@@ -22,7 +22,7 @@ use rankrun_proxy::mailbox::{Ends, Mailbox};
 use rankrun_proxy::wire::Stream;
 use tokio::sync::oneshot;
 
-use crate::pool::Seat;
+use crate::pool::{self, Seat};
 use crate::{Event, Failure, Job, Outcome, Pool};
 
 /// What a launch is told by its owner and by its own threads.
@@ -49,20 +49,26 @@ pub(crate) struct Launch {
     pub(crate) clock: Clock,
 }
 
-/// Runs `job` in `seat`, or else in a pool of its own. The last event is its outcome.
+/// Runs `job` in `seat`, or else in the pool that it joins or one of its own. The last event is its outcome.
 pub(crate) async fn run(
     job: Job,
     seat: Option<Seat>,
-    commands: Ends<Command>,
+    mut commands: Ends<Command>,
     events: Mailbox<Event>,
 ) {
     let start = Instant::now();
     let mut own_pool = None;
     let outcome = async {
         let seat = match seat {
+            None => pool::join(&job, &mut commands.1, &events)
+                .await
+                .map_err(|failure| vec![failure])?,
+            seat => seat,
+        };
+        let seat = match seat {
             Some(seat) => seat,
             None => own_pool
-                .insert(Pool::new(&job.launcher).map_err(|failure| vec![failure])?)
+                .insert(Pool::of(&job).map_err(|failure| vec![failure])?)
                 .seat(),
         };
         let mut launch = Launch {

@@ -42,7 +42,7 @@ pub(crate) struct Answers<T> {
 }
 
 impl<T> Answers<T> {
-    fn or_fail(self) -> Result<Vec<Option<T>>, Failures> {
+    pub(crate) fn or_fail(self) -> Result<Vec<Option<T>>, Failures> {
         if self.failures.is_empty() {
             Ok(self.answers)
         } else {
@@ -53,8 +53,9 @@ impl<T> Answers<T> {
 
 impl Launch {
     /// Places the ranks, and has a proxy up wherever one is.
-    pub(super) async fn prepare(&mut self) -> Result<Sites, Failures> {
-        let request = self.job.placement_request();
+    pub(crate) async fn prepare(&mut self) -> Result<Sites, Failures> {
+        let request = self.placement_request();
+        let is_given = self.job.placement.is_some();
         let placement = match self.job.placement.take() {
             Some(placement) => placement,
             None if request.needs_cores() => {
@@ -70,6 +71,9 @@ impl Launch {
             None => request.place(&[]).map_err(|error| vec![error.into()])?,
         };
         super::spec::check(&self.job, &placement).map_err(|failure| vec![failure])?;
+        let placement = self
+            .take_slots((!is_given).then_some(request), placement)
+            .await?;
         let outside: Vec<_> = placement
             .outside_allocation()
             .map(|host| host.name.clone())
@@ -98,7 +102,8 @@ impl Launch {
         wanted: impl Fn(usize) -> bool,
         patience: Patience,
     ) -> Result<Answers<Site>, Failures> {
-        let is_local = local_hosts(&self.job, hosts);
+        let mut is_local = local_hosts(&self.job, hosts);
+        self.seat.settle_local(hosts, &mut is_local);
         let wanted: Vec<_> = (0..hosts.len()).filter(|&index| wanted(index)).collect();
         let named = wanted
             .iter()
@@ -224,7 +229,7 @@ impl Launch {
                 Some(FromPool::Changed(id, state)) => {
                     names.get(&id).and_then(|name| state.failure(name))
                 }
-                Some(FromPool::Named(_)) | None => None,
+                Some(_) | None => None,
             };
             failure
                 .into_iter()
@@ -241,7 +246,7 @@ impl Launch {
     }
 
     /// The pool's next message, or `None` at `deadline`. Meanwhile it obeys the job's owner.
-    async fn next_from_pool(
+    pub(crate) async fn next_from_pool(
         &mut self,
         deadline: Option<Duration>,
     ) -> Result<Option<FromPool>, Failures> {
@@ -263,6 +268,7 @@ impl Launch {
                     Command::Signal(_) | Command::Delivered(..) | Command::Input(_) => {}
                 },
                 message = self.seat.receive() => match message {
+                    Some(FromPool::Terminate(signal)) => break Failure::Signalled { signal, host: None },
                     Some(message) => return Ok(Some(message)),
                     None => break Failure::pool_ended(),
                 },

@@ -101,6 +101,7 @@ impl Spawner {
             }
             FromPool::Named(named) => (self.handle_named(named), None),
             FromPool::Changed(host, ref state) => (self.handle_change(host, state), Some(message)),
+            _ => (Ok(()), Some(message)),
         };
         let result = result.and_then(|()| self.start_reached(control));
         if let Err(failure) = result

@@ -127,6 +127,7 @@ pub(crate) fn build(job: &Job, sites: &Sites) -> Result<JobSpec, Failure> {
         pmi_port: job.pmi_port,
         rank_aliases: job.rank_aliases,
         pinning: pinning(job),
+        shares: Vec::new(),
         hold: job.pinning.gpus.is_some(),
     })
 }

@@ -42,6 +42,7 @@ pub(super) async fn run(launch: Launch, sites: Sites) -> Result<Outcome, Failure
     let job = &launch.job;
     let mut spec = spec::build(job, &sites)?;
     let delivery = Delivery::new(job)?;
+    spec.shares = launch.seat.shares.clone();
     spec.outputs = delivery.specs.clone();
     spec.on_terminal = delivery.is_on_terminal();
     let local = sites
@@ -107,7 +108,7 @@ fn connect_stdin(
         StdinSpec::Ranks(ranks)
             if ranks.len() == 1 && readers.first() == local.as_ref() && !is_terminal =>
         {
-            launch.seat.send(ToPool::HandOver(input));
+            launch.seat.send(ToPool::HandOver(Some(input)));
             spec.stdin = StdinSpec::Handed(ranks[0]);
             return Ok(None);
         }
@@ -252,7 +253,11 @@ impl Supervisor {
                 report => self.control.handle_report(world, report, now),
             },
             FromPool::Changed(host, state) => self.control.handle_host_change(host, state, now),
-            FromPool::Named(_) => {}
+            FromPool::Terminate(signal) => {
+                self.control
+                    .terminate(self.launch.job.heeded(signal), None, now)
+            }
+            FromPool::Named(_) | FromPool::Claimed(_) => {}
         }
     }
 }

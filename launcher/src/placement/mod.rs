@@ -64,7 +64,7 @@ pub struct PartRequest {
 }
 
 /// A distinct host of the job. One proxy serves it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Host {
     /// Its name: the scheduler's spelling if it is in the allocation, else the first one given.
     pub name: String,

@@ -1,132 +1,228 @@
 //! A tree of running proxies, which any number of jobs can use.
 //!
 //! A job on its own has a pool to itself, for as long as it runs. Each launch has a [`Seat`], and
-//! all that it says to the pool is a message.
+//! all that it says to the pool is a message, so it may also be in another process ([`remote`]).
+//!
+//! The [`switchboard`] connects launches to the tree. A pool that is shared has a [`roster`] of
+//! hosts, whose [`slots`] each launch must [`claim`].
 
+mod builder;
+mod claim;
+mod members;
+mod remote;
+mod roster;
+mod seat;
+mod slots;
 mod switchboard;
 
-use std::os::fd::OwnedFd;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use rankrun_proxy::mailbox::{Inbox, Mailbox, mailbox};
-use rankrun_proxy::wire::{HostId, LinkFailure, Order, Report};
 use tokio::sync::oneshot;
 
+pub use self::builder::PoolBuilder;
+use self::remote::Entrance;
+pub use self::remote::POOL_VARIABLE;
+use self::roster::Roster;
+use self::seat::Line;
+pub(crate) use self::seat::{FromPool, HostState, Seat, ToPool};
 use self::switchboard::{Call, Switchboard};
-use crate::placement::Host;
-use crate::{Failure, Job, Launcher, RunningJob};
+use crate::hosts::{Allocation, HostList};
+use crate::launch::Command;
+use crate::{Event, Failure, Job, Launcher, Notice, RunningJob};
 
-/// What a launch asks of its pool.
-#[derive(Debug)]
-pub(crate) enum ToPool {
-    /// Have proxies on these hosts; the flag marks the launcher's own. Answered with `Named`.
-    Reach(Vec<(Host, bool)>),
-    /// Give this standard input to the proxy of the launcher's host.
-    HandOver(Arc<OwnedFd>),
-    Order {
-        world: u32,
-        to: Option<HostId>,
-        order: Order,
-    },
-    /// The launcher's process is about to stop, or runs again.
-    Suspended(bool),
-}
-
-/// What a pool tells a launch.
-#[derive(Clone, Debug)]
-pub(crate) enum FromPool {
-    /// The hosts of a `Reach`, in its order.
-    Named(Vec<(HostId, HostState)>),
-    Changed(HostId, HostState),
-    Report {
-        world: u32,
-        report: Report,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum HostState {
-    Starting,
-    Up,
-    Unreachable(LinkFailure),
-    /// The link to the named host broke. That is this host, or one above it in the tree.
-    Lost(String, LinkFailure),
-}
+/// How long hosts get to confirm that their ranks are stopped.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+/// Ample time for a word to go out on a link that is idle.
+const WRITE_TIME: Duration = Duration::from_millis(10);
 
 /// Proxies that stay up from one job to the next, so that a job pays for no login.
 ///
-/// A host's proxy is started by the first job that needs it. Dropping the pool ends the proxies
-/// once its jobs have ended.
+/// Jobs that run at the same time get disjoint slots, and each rank its slot's share of the cores
+/// and GPUs. A job that does not fit yet waits its turn. One that can never fit, or that may
+/// [oversubscribe](crate::pinning::Request::oversubscribe), starts at once and holds no slots.
+///
+/// Dropping the pool ends the proxies once its jobs have ended.
+///
+/// ```standalone_crate
+/// use rankrun::{Job, Pool};
+///
+/// fn main() -> Result<(), Box<dyn std::error::Error>> {
+///     rankrun::serve_if_proxy();
+///     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+///         let pool = Pool::builder().hosts("localhost:2".parse()?).start().await?;
+///         // Two of these run at a time.
+///         let case = |n: u8| pool.spawn(Job::new("sh").arg("-c").arg(format!("exit {n}")).ranks(1));
+///         let cases: Vec<_> = (0..5).map(case).collect();
+///         for (number, case) in (0..).zip(cases) {
+///             assert_eq!(case.wait().await.code(), number);
+///         }
+///         pool.shut_down().await;
+///         Ok(())
+///     })
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Pool {
+    door: Door,
+    launcher: Launcher,
+    allocation: Option<Allocation>,
+    entrance: Option<Entrance>,
+}
+
+/// Hands out the seats of a pool, and keeps the pool open.
+#[derive(Clone, Debug)]
+struct Door {
     calls: Mailbox<Call>,
-    launches: AtomicU32,
+    launches: Arc<AtomicU32>,
+    roster: Option<Arc<Roster>>,
+}
+
+impl Door {
+    fn seat(&self) -> Seat {
+        let launch = self.launches.fetch_add(1, Ordering::Relaxed);
+        let ((replies, from_pool), calls) = (mailbox(), self.calls.clone());
+        calls.post(Call::Sit(launch, replies));
+        Seat::new(Line::Near { launch, calls }, from_pool, self.roster.clone())
+    }
 }
 
 impl Pool {
-    /// A pool with no proxies yet. It must be made inside a tokio runtime.
-    pub fn new(launcher: &Launcher) -> Result<Self, Failure> {
-        let starter = launcher.starter();
+    /// Describes a pool, at first of this machine's cores.
+    pub fn builder() -> PoolBuilder {
+        PoolBuilder::default()
+    }
+
+    /// A pool for one job alone, with no proxies yet.
+    pub(crate) fn of(job: &Job) -> Result<Self, Failure> {
+        Self::with_tree(job, false)
+    }
+
+    fn with_tree(job: &Job, is_shared: bool) -> Result<Self, Failure> {
+        let starter = job.launcher.starter();
         let (starter, handoff) =
             starter.map_err(|error| Failure::system("start the proxies", &error))?;
         let (calls, inbox) = mailbox();
-        tokio::spawn(Switchboard::run(starter, handoff, inbox));
+        tokio::spawn(Switchboard::run(starter, handoff, is_shared, inbox));
         Ok(Self {
-            calls,
-            launches: AtomicU32::new(0),
+            door: Door {
+                calls,
+                launches: Arc::default(),
+                roster: None,
+            },
+            launcher: job.launcher.clone(),
+            allocation: None,
+            entrance: None,
         })
     }
 
-    /// Starts `job` on this pool's proxies. The job's own [`Launcher`] is not used.
+    /// The pool's hosts, each with its slots.
+    pub fn hosts(&self) -> HostList {
+        let hosts = self.door.roster.iter().flat_map(|roster| &roster.hosts);
+        hosts
+            .filter_map(|host| Some(host.entry()?.with_slots(host.slots)))
+            .collect()
+    }
+
+    /// Starts `job` when it has its slots. It must be called inside a tokio runtime.
+    ///
+    /// A job that names no hosts gets the pool's. Hosts outside the pool may be named too; their
+    /// proxies are started by the pool's [`Launcher`], as the job's own is not used.
     pub fn spawn(&self, job: &Job) -> RunningJob {
-        RunningJob::start(job.clone(), Some(self.seat()))
+        let mut job = job.clone();
+        job.launcher = self.launcher.clone();
+        job.allocation = job.allocation.or_else(|| self.allocation.clone());
+        RunningJob::start(job, Some(self.seat()))
+    }
+
+    /// Lets other processes of this user, on this host, run jobs in the pool. Give them the address
+    /// that this returns in [`POOL_VARIABLE`].
+    pub fn listen(&mut self) -> io::Result<String> {
+        let open = || Entrance::open(self.door.clone());
+        let entrance = self.entrance.take().map_or_else(open, Ok)?;
+        Ok(self.entrance.insert(entrance).address.clone())
+    }
+
+    /// Ends every job that runs or waits, as [`Controller::terminate`](crate::Controller::terminate)
+    /// does, and tells how many there are.
+    pub async fn terminate(&self, signal: i32) -> usize {
+        self.ask(|count| Call::Terminate(signal, count))
+            .await
+            .unwrap_or(0)
+    }
+
+    /// Takes no more jobs: those that come later fail at once.
+    pub fn close(&self) {
+        self.door.calls.post(Call::Close);
+    }
+
+    /// Waits until the pool has no job.
+    pub async fn idle(&self) {
+        self.ask(Call::WhenIdle).await;
+    }
+
+    /// Stops the ranks of every job, and waits until they are stopped. Until
+    /// [`resume`](Self::resume), the proxies put up with silence, so this process may stop too.
+    pub async fn suspend(&self) {
+        let _ = tokio::time::timeout(STOP_PATIENCE, self.ask(Call::Suspend)).await;
+        tokio::time::sleep(WRITE_TIME).await;
+    }
+
+    /// Lets the ranks of every job go on.
+    pub fn resume(&self) {
+        self.door.calls.post(Call::Resume);
     }
 
     /// Ends the proxies, and with them any job that still runs, and waits until they are gone.
     pub async fn shut_down(self) {
-        let (done, gone) = oneshot::channel();
-        self.calls.post(Call::ShutDown(done));
-        let _ = gone.await;
+        self.ask(Call::ShutDown).await;
     }
 
     pub(crate) fn seat(&self) -> Seat {
-        let launch = self.launches.fetch_add(1, Ordering::Relaxed);
-        let (replies, from_pool) = mailbox();
-        self.calls.post(Call::Sit(launch, replies));
-        Seat {
-            launch,
-            calls: self.calls.clone(),
-            from_pool,
+        self.door.seat()
+    }
+
+    async fn ask<T>(&self, call: impl FnOnce(oneshot::Sender<T>) -> Call) -> Option<T> {
+        let (answer, answered) = oneshot::channel();
+        self.door.calls.post(call(answer));
+        answered.await.ok()
+    }
+}
+
+/// A seat in the pool that `job` is to [join](Job::join_pool), if there is one that it can.
+pub(crate) async fn join(
+    job: &Job,
+    commands: &mut Inbox<Command>,
+    events: &Mailbox<Event>,
+) -> Result<Option<Seat>, Failure> {
+    let address = job.caller.variable(POOL_VARIABLE);
+    let Some(address) = address.filter(|address| job.join_pool && !address.is_empty()) else {
+        return Ok(None);
+    };
+    let address = address.to_string_lossy();
+    // A pool that is stopped does not answer.
+    let mut joining = std::pin::pin!(remote::join(&address, &job.stdin));
+    let error = loop {
+        tokio::select! {
+            biased;
+            joined = &mut joining => match joined {
+                Ok(seat) => return Ok(Some(seat)),
+                Err(error) => break error,
+            },
+            Some(command) = commands.recv() => match command {
+                Command::Terminate(signal) => return Err(Failure::Signalled { signal, host: None }),
+                Command::Fail(failure) => return Err(failure),
+                Command::Abandon => return Err(Failure::Cancelled),
+                _ => {}
+            },
         }
+    };
+    // The variable also reaches ranks on other hosts, where the pool is not expected to be.
+    if job.caller.variable(rankrun_proxy::JOB_VARIABLE).is_none() {
+        events.post(Event::Notice(Notice::NoPool(error.to_string())));
     }
-}
-
-/// One launch's line to its pool. Dropping it kills whatever the launch still runs.
-#[derive(Debug)]
-pub(crate) struct Seat {
-    launch: u32,
-    calls: Mailbox<Call>,
-    from_pool: Inbox<FromPool>,
-}
-
-impl Seat {
-    pub(crate) fn send(&self, message: ToPool) {
-        self.calls.post(Call::Say(self.launch, message));
-    }
-
-    pub(crate) fn order(&self, world: u32, to: Option<HostId>, order: Order) {
-        self.send(ToPool::Order { world, to, order });
-    }
-
-    /// `None` once the pool has ended.
-    pub(crate) async fn receive(&mut self) -> Option<FromPool> {
-        self.from_pool.recv().await
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.calls.post(Call::Leave(self.launch));
-    }
+    Ok(None)
 }

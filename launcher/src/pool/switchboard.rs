@@ -1,207 +1,258 @@
-//! The parent of the tree's root: it knows the hosts, and connects each launch to its jobs.
+//! The parent of the tree's root: it connects each launch to its jobs, its hosts and its slots.
 //!
 //! A host that an inner proxy cannot start is tried again from the root, so a cluster whose hosts
-//! may not log in to each other gets a flat launch without being asked for one.
+//! may not log in to each other gets a flat launch without being asked for one. A launch that has
+//! left keeps its slots until the last of its processes is gone.
 
-use std::collections::{BTreeSet, HashMap};
-use std::os::fd::AsFd;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use rankrun_proxy::bootstrap::{Handoff, Starter};
 use rankrun_proxy::mailbox::{Inbox, Mailbox, mailbox};
-use rankrun_proxy::tree::{self, Node};
-use rankrun_proxy::wire::{Down, Ending, HostId, JobId, Order, Report, Stream, Target, Up};
+use rankrun_proxy::tree::Node;
+use rankrun_proxy::wire::{Down, Ending, HostId, JobId, LinkFailure, Order, Report, Stream, Up};
 use tokio::sync::oneshot;
 
+use super::members::Members;
+use super::roster::Roster;
+use super::slots::Slots;
 use super::{FromPool, HostState, ToPool};
-use crate::placement::Host;
+use crate::{Event, Notice};
+
+/// The loss of a host would take the jobs of the hosts below it too, so the root of a shared pool
+/// starts up to this many itself, unless it was asked for a narrower tree than the usual one.
+const SHARED_FAN_OUT: u32 = 512;
+const USUAL_FAN_OUT: u32 = 32;
 
 #[derive(Debug)]
 pub(super) enum Call {
     Sit(u32, Mailbox<FromPool>),
     Say(u32, ToPool),
     Leave(u32),
+    /// From now on the pool has these slots, and tells its owner of lost hosts.
+    Share(Arc<Roster>, Mailbox<Event>),
+    Terminate(i32, oneshot::Sender<usize>),
+    Close,
+    WhenIdle(oneshot::Sender<()>),
+    Suspend(oneshot::Sender<()>),
+    Resume,
     ShutDown(oneshot::Sender<()>),
 }
 
-struct Member {
-    target: Target,
-    state: HostState,
-    /// Whether the root starts it, so that a failure is final.
-    is_direct: bool,
-}
-
 struct Launch {
-    replies: Mailbox<FromPool>,
+    /// `None` once it has left.
+    replies: Option<Mailbox<FromPool>>,
     open_worlds: BTreeSet<u32>,
+    /// It is handed over with the next order to start, so that the proxy is sure to pick it up.
+    stdin: Option<Arc<OwnedFd>>,
 }
 
 pub(super) struct Switchboard {
     root: Mailbox<Down>,
     handoff: Handoff,
     fan_out: u32,
-    /// By id.
-    members: Vec<Member>,
-    /// By name and user. The launcher's own host is `None`, whatever it is called.
-    ids: HashMap<Option<(String, Option<String>)>, HostId>,
+    members: Members,
+    shared: Option<(Arc<Roster>, Mailbox<Event>)>,
+    slots: Slots,
     launches: HashMap<u32, Launch>,
-    /// Whether any job has failed, so that no daemon may outlive the pool.
+    newest_launch: u32,
+    is_closed: bool,
+    idle_waiters: Vec<oneshot::Sender<()>>,
+    /// Who has said that this process may stop: launches, and as `None` the pool's owner.
+    suspended_by: HashSet<Option<u32>>,
+    /// The jobs that have yet to obey the owner's order to stop, and who waits for that.
+    stopping: Option<(HashSet<JobId>, oneshot::Sender<()>)>,
+    /// Whether no daemon may outlive the pool: it is shared, or a job has failed.
     sweep: bool,
 }
 
 impl Switchboard {
-    pub(super) async fn run(starter: Starter, handoff: Handoff, mut calls: Inbox<Call>) {
+    pub(super) async fn run(
+        starter: Starter,
+        handoff: Handoff,
+        is_shared: bool,
+        mut calls: Inbox<Call>,
+    ) {
         let ((root, downs), (ups, mut from_root)) = (mailbox(), mailbox());
         let mut board = Self {
             root,
             handoff,
-            fan_out: starter.settings().fan_out,
-            members: Vec::new(),
-            ids: HashMap::new(),
+            fan_out: match starter.settings().fan_out {
+                USUAL_FAN_OUT if is_shared => SHARED_FAN_OUT,
+                fan_out => fan_out,
+            },
+            members: Members::default(),
+            shared: None,
+            slots: Slots::default(),
             launches: HashMap::new(),
-            sweep: false,
+            newest_launch: 0,
+            is_closed: false,
+            idle_waiters: Vec::new(),
+            suspended_by: HashSet::new(),
+            stopping: None,
+            sweep: is_shared,
         };
         let node = tokio::spawn(Node::root(starter, move |up| ups.post(up)).run(downs));
         let waiter = loop {
             tokio::select! {
                 call = calls.recv() => match call {
-                    Some(Call::Sit(launch, replies)) => {
-                        board.launches.insert(launch, Launch { replies, open_worlds: BTreeSet::new() });
-                    }
-                    Some(Call::Say(launch, message)) => board.handle_message(launch, message),
-                    Some(Call::Leave(launch)) => board.handle_leave(launch),
                     Some(Call::ShutDown(waiter)) => break Some(waiter),
+                    Some(call) => board.handle_call(call),
                     None => break None,
                 },
                 Some(up) = from_root.recv() => board.handle_up(up),
             }
+            while let Some((launch, answer)) = board.slots.poll_answer() {
+                board.reply(launch, FromPool::Claimed(answer));
+            }
+            board.stopping.take_if(|(jobs, _)| jobs.is_empty());
+            if board.launches.is_empty() {
+                board.idle_waiters.clear();
+            }
         };
-        let sweep = board.sweep
-            || board
-                .launches
-                .values()
-                .any(|launch| !launch.open_worlds.is_empty());
+        let sweep = board.sweep || !board.open_jobs().is_empty();
         board.root.post(Down::Shutdown { sweep });
         let _ = node.await;
         drop(waiter);
     }
 
-    fn handle_message(&mut self, launch: u32, message: ToPool) {
+    fn handle_call(&mut self, call: Call) {
+        match call {
+            Call::Sit(..) if self.is_closed => {}
+            Call::Sit(number, replies) => {
+                let launch = Launch {
+                    replies: Some(replies),
+                    open_worlds: BTreeSet::new(),
+                    stdin: None,
+                };
+                self.launches.insert(number, launch);
+                self.newest_launch = number;
+            }
+            Call::Say(launch, message) => self.handle_message(launch, message),
+            Call::Leave(launch) => self.handle_leave(launch),
+            Call::Share(roster, events) => {
+                self.slots = Slots::new(roster.hosts.iter().map(|host| (host.slots, host.cores)));
+                self.shared = Some((roster, events));
+            }
+            Call::Terminate(signal, count) => {
+                let is_at_work = |&(&number, launch): &(&u32, &Launch)| {
+                    launch.replies.is_some()
+                        && (!launch.open_worlds.is_empty() || self.slots.is_waiting(number))
+                };
+                let _ = count.send(self.launches.iter().filter(is_at_work).count());
+                self.broadcast(&FromPool::Terminate(signal));
+            }
+            Call::Close => self.is_closed = true,
+            Call::WhenIdle(waiter) => self.idle_waiters.push(waiter),
+            Call::Suspend(waiter) => {
+                self.set_suspended(None, true);
+                let jobs = self.open_jobs();
+                jobs.iter().for_each(|&job| self.order(job, Order::Stop));
+                self.stopping = Some((jobs, waiter));
+            }
+            Call::Resume => {
+                self.set_suspended(None, false);
+                self.open_jobs()
+                    .into_iter()
+                    .for_each(|job| self.order(job, Order::Signal(libc::SIGCONT)));
+            }
+            Call::ShutDown(_) => {}
+        }
+    }
+
+    fn handle_message(&mut self, number: u32, message: ToPool) {
+        let Some(launch) = self.launches.get_mut(&number) else {
+            return;
+        };
         match message {
-            ToPool::Reach(hosts) => self.reach(launch, hosts),
-            // If this fails, the proxy misses the descriptor and says so.
-            ToPool::HandOver(stdin) => drop(self.handoff.send(launch, stdin.as_fd())),
-            ToPool::Suspended(suspended) => self.root.post(Down::Suspended(suspended)),
+            ToPool::Reach(hosts) => {
+                let roster = self.shared.as_ref().map(|(roster, _)| &**roster);
+                let (named, to_start) = self.members.name(number, hosts, roster);
+                self.reply(number, FromPool::Named(named));
+                self.adopt(to_start, self.fan_out);
+            }
+            ToPool::Claim(claim) => self.slots.claim(number, claim),
+            ToPool::HandOver(stdin) => launch.stdin = stdin,
+            ToPool::Suspended(suspended) => self.set_suspended(Some(number), suspended),
             ToPool::Order { world, to, order } => {
-                match (&order, self.launches.get_mut(&launch)) {
-                    (Order::Start { .. }, Some(launch)) => drop(launch.open_worlds.insert(world)),
-                    (Order::End(ending), _) => self.sweep |= !ending.spare_daemons,
+                match &order {
+                    Order::Start { .. } => {
+                        launch.open_worlds.insert(world);
+                        if let Some(stdin) = launch.stdin.take() {
+                            // If this fails, the proxy misses the descriptor and says so.
+                            let _ = self.handoff.send(number, stdin.as_fd());
+                        }
+                    }
+                    Order::End(ending) => self.sweep |= !ending.spare_daemons,
                     _ => {}
                 }
-                self.root.post(Down::Order {
-                    job: JobId { launch, world },
-                    to,
-                    order,
-                });
+                let job = JobId {
+                    launch: number,
+                    world,
+                };
+                self.root.post(Down::Order { job, to, order });
             }
         }
     }
 
-    fn handle_leave(&mut self, launch: u32) {
-        for world in self
-            .launches
-            .remove(&launch)
-            .into_iter()
-            .flat_map(|left| left.open_worlds)
-        {
+    fn handle_leave(&mut self, number: u32) {
+        let Some(launch) = self.launches.get_mut(&number) else {
+            return;
+        };
+        launch.replies = None;
+        for world in launch.open_worlds.clone() {
             // Nobody reads the output any more, so it must not hold the job open.
             let credits = Stream::BOTH.map(|stream| Order::Credit(stream, u32::MAX));
             for order in credits.into_iter().chain([Order::End(Ending::KILL)]) {
-                self.handle_message(
-                    launch,
-                    ToPool::Order {
+                self.order(
+                    JobId {
+                        launch: number,
                         world,
-                        to: None,
-                        order,
                     },
+                    order,
                 );
             }
+            self.sweep = true;
+        }
+        self.set_suspended(Some(number), false);
+        self.forget_if_gone(number);
+    }
+
+    fn forget_if_gone(&mut self, number: u32) {
+        let is_gone = |launch: &Launch| launch.replies.is_none() && launch.open_worlds.is_empty();
+        if self.launches.get(&number).is_some_and(is_gone) {
+            self.launches.remove(&number);
+            self.slots.release(number);
         }
     }
 
-    fn reach(&mut self, launch: u32, hosts: Vec<(Host, bool)>) {
-        let known = self.members.len();
-        let named = hosts.into_iter().map(|(host, local)| {
-            let key = (!local).then(|| (host.name.to_ascii_lowercase(), host.user.clone()));
-            let id = *self.ids.entry(key).or_insert(self.members.len() as HostId);
-            if id as usize == self.members.len() {
-                let Host {
-                    name,
-                    user,
-                    node_id,
-                    ..
-                } = host;
-                let target = Target {
-                    id,
-                    name,
-                    user,
-                    node_id,
-                    local,
-                };
-                self.members.push(Member {
-                    target,
-                    state: HostState::Starting,
-                    is_direct: false,
-                });
-            }
-            (id, self.members[id as usize].state.clone())
-        });
-        let named = FromPool::Named(named.collect());
-        self.launches
-            .get(&launch)
-            .into_iter()
-            .for_each(|launch| launch.replies.post(named.clone()));
-        self.adopt(known as HostId..self.members.len() as HostId, self.fan_out);
-    }
-
-    fn adopt(&mut self, ids: impl IntoIterator<Item = HostId>, fan_out: u32) {
-        let members = ids
-            .into_iter()
-            .filter_map(|id| self.members.get(id as usize));
-        let hosts: Vec<_> = members.map(|member| member.target.clone()).collect();
-        for (child, _) in tree::split(hosts.clone(), fan_out) {
-            self.members[child.id as usize].is_direct = true;
-        }
-        if !hosts.is_empty() {
-            self.root.post(Down::Adopt { hosts, fan_out });
+    fn set_suspended(&mut self, by: Option<u32>, suspended: bool) {
+        let was_watching = self.suspended_by.is_empty();
+        match suspended {
+            true => self.suspended_by.insert(by),
+            false => self.suspended_by.remove(&by),
+        };
+        if was_watching != self.suspended_by.is_empty() {
+            self.root.post(Down::Suspended(was_watching));
         }
     }
 
     fn handle_up(&mut self, message: Up) {
         match message {
-            Up::Report { job, report } => {
-                if let Some(launch) = self.launches.get_mut(&job.launch) {
-                    if matches!(report, Report::Done) {
-                        launch.open_worlds.remove(&job.world);
-                    }
-                    launch.replies.post(FromPool::Report {
-                        world: job.world,
-                        report,
-                    });
-                }
-            }
+            Up::Report { job, report } => self.handle_report(job, report),
             Up::Joined(host) => self.change(host, HostState::Up),
             Up::Unreachable {
                 host,
                 mut behind,
                 cause,
             } => {
-                match self.members.get(host as usize) {
-                    Some(member) if !member.is_direct => {
-                        let host = &member.target.name;
-                        tracing::info!(host, %cause, "an inner proxy failed to start a host; trying from here");
-                        behind.push(member.target.id);
-                    }
-                    _ => self.change(host, HostState::Unreachable(cause)),
+                if self.members.is_indirect(host) {
+                    behind.push(host);
+                    let host = self.members.name_of(host);
+                    tracing::info!(host, %cause, "an inner proxy failed to start a host; trying from here");
+                } else {
+                    self.change(host, HostState::Unreachable(cause));
                 }
                 self.adopt(behind, u32::MAX);
             }
@@ -209,27 +260,96 @@ impl Switchboard {
                 host,
                 behind,
                 cause,
-            } => {
-                let name = self
-                    .members
-                    .get(host as usize)
-                    .map(|member| member.target.name.clone());
-                let state = HostState::Lost(name.unwrap_or_default(), cause);
-                [host]
-                    .into_iter()
-                    .chain(behind)
-                    .for_each(|id| self.change(id, state.clone()));
-            }
+            } => self.handle_loss(host, behind, cause),
             Up::Ping => {}
         }
     }
 
+    fn handle_report(&mut self, job: JobId, report: Report) {
+        let is_done = matches!(report, Report::Done);
+        if let Some((jobs, _)) = &mut self.stopping
+            && (is_done || matches!(report, Report::Stopped))
+        {
+            jobs.remove(&job);
+        }
+        self.reply(
+            job.launch,
+            FromPool::Report {
+                world: job.world,
+                report,
+            },
+        );
+        if is_done && let Some(launch) = self.launches.get_mut(&job.launch) {
+            launch.open_worlds.remove(&job.world);
+            self.forget_if_gone(job.launch);
+        }
+    }
+
+    fn handle_loss(&mut self, host: HostId, behind: Vec<HostId>, cause: LinkFailure) {
+        let name = self.members.name_of(host);
+        let state = HostState::Lost(name.clone(), cause.clone());
+        for &id in [host].iter().chain(&behind) {
+            self.change(id, state.clone());
+        }
+        if let Some((_, events)) = &self.shared {
+            events.post(Event::Notice(Notice::PoolLostHost { host: name, cause }));
+            // These hosts have lost only their way to the root.
+            for &id in &behind {
+                self.members
+                    .set_state(id, HostState::Starting, self.newest_launch);
+            }
+            self.adopt(behind, u32::MAX);
+        }
+    }
+
     fn change(&mut self, host: HostId, state: HostState) {
-        for launch in self.launches.values() {
-            launch.replies.post(FromPool::Changed(host, state.clone()));
+        self.broadcast(&FromPool::Changed(host, state.clone()));
+        let listed = self.shared.iter().flat_map(|(roster, _)| &roster.hosts);
+        if let Some(position) = listed.map(|listed| listed.id).position(|id| id == host) {
+            self.slots.set_up(position, state == HostState::Up);
         }
-        if let Some(member) = self.members.get_mut(host as usize) {
-            member.state = state;
+        self.members.set_state(host, state, self.newest_launch);
+    }
+
+    fn adopt(&mut self, hosts: Vec<HostId>, fan_out: u32) {
+        if let Some(adopt) = self.members.adopt(hosts, fan_out) {
+            self.root.post(adopt);
         }
+    }
+
+    fn open_jobs(&self) -> HashSet<JobId> {
+        let jobs = self
+            .launches
+            .iter()
+            .flat_map(|(&launch, Launch { open_worlds, .. })| {
+                open_worlds
+                    .iter()
+                    .map(move |&world| JobId { launch, world })
+            });
+        jobs.collect()
+    }
+
+    fn order(&self, job: JobId, order: Order) {
+        self.root.post(Down::Order {
+            job,
+            to: None,
+            order,
+        });
+    }
+
+    fn reply(&self, launch: u32, message: FromPool) {
+        if let Some(Launch {
+            replies: Some(replies),
+            ..
+        }) = self.launches.get(&launch)
+        {
+            replies.post(message);
+        }
+    }
+
+    fn broadcast(&self, message: &FromPool) {
+        self.launches
+            .keys()
+            .for_each(|&launch| self.reply(launch, message.clone()));
     }
 }

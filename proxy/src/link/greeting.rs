@@ -29,7 +29,7 @@ const PROTOCOL: u32 = digest(&[
 ]);
 
 /// FNV-1a, which unlike a library's hash can run at compile time.
-const fn digest(mut files: &[&[u8]]) -> u32 {
+pub const fn digest(mut files: &[&[u8]]) -> u32 {
     let mut hash = 0x811c_9dc5_u32;
     while let [file, later @ ..] = files {
         let mut bytes = *file;

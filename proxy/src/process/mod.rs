@@ -5,7 +5,7 @@ pub mod keeper;
 pub mod lookup;
 pub(crate) mod spawn;
 pub mod spawners;
-pub(crate) mod strays;
+pub mod strays;
 
 /// How many CPUs this process may run on.
 pub(crate) fn cpu_count() -> usize {

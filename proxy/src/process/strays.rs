@@ -47,7 +47,7 @@ pub(crate) fn strays() -> Vec<Stray> {
 
 /// Kills every descendant of this process, and waits until they are gone. A PMIx server first gets
 /// a moment to remove the ranks' files.
-pub(crate) fn sweep() {
+pub fn sweep() {
     let start = Instant::now();
     let mut pause = Duration::from_micros(200);
     while children::reap_all() && start.elapsed() < KILL_TIMEOUT {

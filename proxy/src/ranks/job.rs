@@ -122,7 +122,11 @@ impl Job {
         let variable =
             |name: &str| Some(first?.get(std::ffi::OsStr::new(name))?.to_str()?.to_owned());
         let numbers: Vec<_> = roster.ranks.iter().map(|rank| rank.number).collect();
-        let plan = rankrun_pinning::plan_here_in(&spec.pinning, &numbers, &variable);
+        let mut pinning = std::borrow::Cow::Borrowed(&spec.pinning);
+        if let Some((_, share)) = spec.shares.iter().find(|(host, _)| *host == reporter.host) {
+            pinning.to_mut().share = Some(share.clone());
+        }
+        let plan = rankrun_pinning::plan_here_in(&pinning, &numbers, &variable);
         let plan = plan.map_err(|error| Trouble::Pinning(error.to_string()))?;
         reporter.send(Report::Prepared(reporter.host, Box::new(plan.clone())));
         if spec.hold && !await_go(orders, &reporter).await {

@@ -45,6 +45,8 @@ pub struct JobSpec {
     pub rank_aliases: bool,
     /// How ranks are bound.
     pub pinning: rankrun_pinning::Request,
+    /// The part that the job holds of each host that it shares with others.
+    pub shares: Vec<(HostId, rankrun_pinning::Share)>,
     /// Whether hosts wait for [`Order::Go`](super::Order::Go) once they have prepared.
     pub hold: bool,
 }

@@ -1,0 +1,156 @@
+//! The description of a pool, and its start.
+//!
+//! A pool has a slot for each rank that a job with the same hosts would get. So it starts as that
+//! job would, up to the point where the ranks would run.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rankrun_proxy::JOB_VARIABLE;
+use rankrun_proxy::clock::Clock;
+use rankrun_proxy::mailbox::mailbox;
+
+use super::Pool;
+use super::roster::{PoolHost, Roster, fingerprint};
+use super::switchboard::Call;
+use crate::hosts::{Allocation, HostList};
+use crate::launch::Launch;
+use crate::launch::prepare::Failures;
+use crate::{Event, Failure, Job, Launcher, Notice};
+
+/// The hosts of a [`Pool`] that is yet to start, and the way to reach them.
+///
+/// A host has as many slots as it would get ranks from a [`Job`] that gives no number of them.
+#[derive(Clone)]
+pub struct PoolBuilder {
+    job: Job,
+    on_notice: Arc<dyn Fn(Notice) + Send + Sync>,
+}
+
+impl Default for PoolBuilder {
+    fn default() -> Self {
+        Self::from(&Job::new(""))
+    }
+}
+
+impl From<&Job> for PoolBuilder {
+    /// A pool with one slot for each rank of `job`, and that job's launcher.
+    fn from(job: &Job) -> Self {
+        let mut job = job.clone();
+        (job.pinning, job.time_limit) = Default::default();
+        Self {
+            job,
+            on_notice: Arc::new(drop),
+        }
+    }
+}
+
+impl PoolBuilder {
+    /// The hosts and their slots. The default is the allocation's, or else this machine's cores.
+    pub fn hosts(&mut self, hosts: HostList) -> &mut Self {
+        self.job.hosts(hosts);
+        self
+    }
+
+    /// The scheduler's allocation that the pool and its jobs run in; see [`Allocation::from_env`].
+    pub fn allocation(&mut self, allocation: Allocation) -> &mut Self {
+        self.job.allocation(allocation);
+        self
+    }
+
+    /// Leaves these hosts out.
+    pub fn exclude(&mut self, hosts: HostList) -> &mut Self {
+        self.job.exclude(hosts);
+        self
+    }
+
+    /// Cuts each host into this many slots, such as one for each GPU.
+    pub fn slots_per_host(&mut self, slots: u32) -> &mut Self {
+        self.job.ranks_per_host(slots);
+        self
+    }
+
+    /// How the proxies are started.
+    pub fn launcher(&mut self, launcher: Launcher) -> &mut Self {
+        self.job.launcher(launcher);
+        self
+    }
+
+    /// Calls `tell` with what the user should know of the pool itself, such as a lost host. It runs
+    /// on the pool's runtime, and must not block.
+    pub fn on_notice(&mut self, tell: impl Fn(Notice) + Send + Sync + 'static) -> &mut Self {
+        self.on_notice = Arc::new(tell);
+        self
+    }
+
+    /// Starts a proxy on every host, and waits until all have answered.
+    pub async fn start(&self) -> Result<Pool, Failure> {
+        let mut pool = Pool::with_tree(&self.job, true)?;
+        let ((events, mut told), tell) = (mailbox(), self.on_notice.clone());
+        tokio::spawn(async move {
+            while let Some(event) = told.recv().await {
+                if let Event::Notice(notice) = event {
+                    tell(notice);
+                }
+            }
+        });
+        let launch = Launch {
+            job: self.job.clone(),
+            seat: pool.seat(),
+            commands: mailbox(),
+            events: events.clone(),
+            clock: Clock::default(),
+        };
+        match survey(launch).await.map(Arc::new) {
+            Ok(roster) => {
+                pool.door.calls.post(Call::Share(roster.clone(), events));
+                (pool.door.roster, pool.allocation) = (Some(roster), self.job.allocation.clone());
+                Ok(pool)
+            }
+            Err(mut failures) => {
+                pool.shut_down().await;
+                Err(failures.remove(0))
+            }
+        }
+    }
+}
+
+async fn survey(mut launch: Launch) -> Result<Roster, Failures> {
+    let sites = launch.prepare().await?;
+    let hosts = &sites.placement.hosts;
+    let cores = launch.count_cores(hosts, &sites.by_host).await?.or_fail()?;
+    let mut members: Vec<PoolHost> = Vec::new();
+    for (index, slots) in sites.placement.ranks_by_host().into_iter().enumerate() {
+        let Some((site, cores)) = sites.by_host[index].zip(cores[index]) else {
+            continue;
+        };
+        let twin = members
+            .iter_mut()
+            .find(|other| site.is_local && other.is_local);
+        match twin {
+            Some(twin) => twin.slots += slots,
+            None => members.push(PoolHost {
+                id: site.id,
+                host: hosts[index].clone(),
+                is_local: site.is_local,
+                slots,
+                cores,
+            }),
+        }
+    }
+    let job = launch.job;
+    Ok(Roster {
+        hosts: members,
+        is_listed: job.hosts.is_some() || job.allocation.is_some(),
+        allocation: job.allocation.as_ref().map(fingerprint),
+        outer_job: job.caller.variable(JOB_VARIABLE).map(Into::into),
+    })
+}
+
+impl fmt::Debug for PoolBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolBuilder")
+            .field("job", &self.job)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,73 @@
+//! The hosts that a pool was started with, and their slots. It never changes.
+
+use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use rankrun_proxy::wire::HostId;
+use serde::{Deserialize, Serialize};
+
+use crate::hosts::{Allocation, Entry, NameIndex};
+use crate::placement::Host;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Roster {
+    pub(super) hosts: Vec<PoolHost>,
+    /// Whether the hosts came from a list or a scheduler, which is a reason to bind ranks.
+    pub(super) is_listed: bool,
+    /// The [`fingerprint`] of the allocation that the pool runs in.
+    pub(super) allocation: Option<u64>,
+    /// The job that the pool's own process is a rank of. A launch from any other is a rank's.
+    pub(super) outer_job: Option<OsString>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct PoolHost {
+    pub(super) id: HostId,
+    pub(super) host: Host,
+    pub(super) is_local: bool,
+    pub(super) slots: u32,
+    pub(super) cores: u32,
+}
+
+impl PoolHost {
+    /// The host as a list names it, without a count.
+    pub(super) fn entry(&self) -> Option<Entry> {
+        let entry = Entry::new(&self.host.name).ok()?;
+        match &self.host.user {
+            Some(user) => entry.with_user(user).ok(),
+            None => Some(entry),
+        }
+    }
+}
+
+impl Roster {
+    /// The position in the roster of each host, which comes with whether it is the launcher's own.
+    /// A short name finds a full one and the reverse, but `a.one` and `a.two` are not both `a`.
+    pub(super) fn find<'a>(
+        &self,
+        hosts: impl IntoIterator<Item = (&'a Host, bool)>,
+    ) -> Vec<Option<usize>> {
+        let names = NameIndex::new(self.hosts.iter().map(|known| known.host.name.as_str()));
+        let mut is_taken = vec![false; self.hosts.len()];
+        let find = |(host, is_local): (&Host, bool)| {
+            let local = || self.hosts.iter().position(|known| known.is_local);
+            is_local.then(local).flatten().or_else(|| {
+                let position = names.find(&host.name)?;
+                let is_same_login =
+                    host.user.is_none() || host.user == self.hosts[position].host.user;
+                (is_same_login && !std::mem::replace(&mut is_taken[position], true))
+                    .then_some(position)
+            })
+        };
+        hosts.into_iter().map(find).collect()
+    }
+}
+
+/// Tells the pool's allocation from one that a script has made up for a single launch.
+pub(super) fn fingerprint(allocation: &Allocation) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for entry in allocation.hosts.entries() {
+        (entry.name(), entry.slots()).hash(&mut hasher);
+    }
+    hasher.finish()
+}

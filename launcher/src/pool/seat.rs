@@ -1,0 +1,140 @@
+//! One launch's line to its pool, and all that the two say to each other.
+//!
+//! The pool may be in this process or in another. A launch cannot tell, and so behaves alike.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rankrun_pinning::Share;
+use rankrun_proxy::mailbox::{Inbox, Mailbox};
+use rankrun_proxy::wire::codec::{self, Frame, Message};
+use rankrun_proxy::wire::{HostId, LinkFailure, Order, Report};
+use serde::{Deserialize, Serialize};
+
+use super::roster::Roster;
+use super::slots::{Answer, Claim};
+use super::switchboard::Call;
+use crate::placement::Host;
+
+/// What a launch asks of its pool.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToPool {
+    /// Have proxies on these hosts; the flag marks the launcher's own. Answered with `Named`.
+    Reach(Vec<(Host, bool)>),
+    /// Set slots aside until the launch ends. Answered with `Claimed`. `None` asks for none, and
+    /// is answered like a claim that can never fit.
+    Claim(Option<Claim>),
+    /// Give this standard input to the proxy of the launcher's host. Between two processes it is
+    /// `None`: the descriptor went ahead with the first words.
+    HandOver(#[serde(skip)] Option<Arc<OwnedFd>>),
+    Order {
+        world: u32,
+        to: Option<HostId>,
+        order: Order,
+    },
+    /// The launcher's process is about to stop, or runs again.
+    Suspended(bool),
+}
+
+/// What a pool tells a launch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum FromPool {
+    /// The hosts of a `Reach`, in its order.
+    Named(Vec<(HostId, HostState)>),
+    Claimed(Answer),
+    Changed(HostId, HostState),
+    Report {
+        world: u32,
+        report: Report,
+    },
+    /// The pool's owner wants the job to end on this signal.
+    Terminate(i32),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum HostState {
+    Starting,
+    Up,
+    Unreachable(LinkFailure),
+    /// The link to the named host broke. That is this host, or one above it in the tree.
+    Lost(String, LinkFailure),
+}
+
+impl Message for ToPool {
+    fn payload(&mut self) -> Option<&mut Bytes> {
+        match self {
+            Self::Order { order, .. } => order.payload(),
+            _ => None,
+        }
+    }
+}
+
+/// The sending half of a seat. Dropping it kills whatever the launch still runs.
+#[derive(Debug)]
+pub(super) enum Line {
+    Near { launch: u32, calls: Mailbox<Call> },
+    Far(Mailbox<Frame>),
+}
+
+impl Line {
+    pub(super) fn send(&self, message: ToPool) {
+        match self {
+            Self::Near { launch, calls } => calls.post(Call::Say(*launch, message)),
+            Self::Far(frames) => frames.post(codec::encode(message)),
+        }
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        if let Self::Near { launch, calls } = self {
+            calls.post(Call::Leave(*launch));
+        }
+    }
+}
+
+/// One launch's line to its pool. Dropping it kills whatever the launch still runs.
+#[derive(Debug)]
+pub(crate) struct Seat {
+    pub(super) line: Line,
+    pub(super) from_pool: Inbox<FromPool>,
+    /// `None` if the launch has the pool to itself.
+    pub(super) roster: Option<Arc<Roster>>,
+    /// The parts of hosts that the launch's slots stand for.
+    pub(crate) shares: Vec<(HostId, Share)>,
+}
+
+impl Seat {
+    pub(super) fn new(line: Line, from_pool: Inbox<FromPool>, roster: Option<Arc<Roster>>) -> Self {
+        Self {
+            line,
+            from_pool,
+            roster,
+            shares: Vec::new(),
+        }
+    }
+
+    /// Corrects `is_local` for the pool's own hosts: it is the pool that started their proxies.
+    pub(crate) fn settle_local(&self, hosts: &[Host], is_local: &mut [bool]) {
+        if let Some(roster) = &self.roster {
+            let positions = roster.find(hosts.iter().zip(is_local.iter().copied()));
+            for (is_local, position) in is_local.iter_mut().zip(positions) {
+                *is_local = position.map_or(*is_local, |at| roster.hosts[at].is_local);
+            }
+        }
+    }
+
+    pub(crate) fn send(&self, message: ToPool) {
+        self.line.send(message);
+    }
+
+    pub(crate) fn order(&self, world: u32, to: Option<HostId>, order: Order) {
+        self.send(ToPool::Order { world, to, order });
+    }
+
+    /// `None` once the pool has ended.
+    pub(crate) async fn receive(&mut self) -> Option<FromPool> {
+        self.from_pool.recv().await
+    }
+}

@@ -1,0 +1,267 @@
+//! Who holds which slots of a pool, and who waits. No I/O: claims go in, and answers come out.
+//!
+//! No slot has two holders. Launches are served in the order of their numbers: one may pass an
+//! earlier one only on hosts that the earlier has no use for, so none starves.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+
+use rankrun_pinning::Share;
+use serde::{Deserialize, Serialize};
+
+/// The slots that a launch needs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Claim {
+    /// The hosts that it may use, each once, in the order in which it likes them.
+    pub(super) wishes: Vec<Wish>,
+    pub(super) freedom: Freedom,
+    /// The cores that each rank is to be bound to.
+    pub(super) width: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Wish {
+    /// A position in the roster.
+    pub(super) host: usize,
+    /// The ranks that it would get outside the pool.
+    pub(super) usual: u32,
+    /// The most ranks that it may get.
+    pub(super) most: u32,
+}
+
+/// Where ranks may go when their usual hosts are busy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Freedom {
+    Nowhere,
+    /// To other hosts, in the same numbers.
+    SameCounts,
+    /// To any free slots, on one host if they can.
+    Together,
+    /// To any free slots, on as many hosts as they can.
+    Apart,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Granted(Vec<Grant>),
+    /// It would not fit even if the pool were idle. These positions in the roster are down.
+    Never(Vec<usize>),
+}
+
+/// A launch's part of one host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    /// A position in the roster.
+    pub(super) host: usize,
+    pub(super) ranks: u32,
+    pub(super) share: Share,
+}
+
+/// The slots of one host.
+struct Shelf {
+    slots: u32,
+    cores: u32,
+    taken: BTreeSet<u32>,
+    is_up: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    shelves: Vec<Shelf>,
+    waiting: BTreeMap<u32, Claim>,
+    held: HashMap<u32, Vec<Grant>>,
+    answers: VecDeque<(u32, Answer)>,
+}
+
+impl Shelf {
+    /// How many slots it takes to give `ranks` ranks `width` cores each, or else the whole host.
+    fn cost(&self, ranks: u32, width: u32) -> u32 {
+        let each = self.slots_a_rank(width);
+        ranks.saturating_mul(each).min(self.slots).max(ranks)
+    }
+
+    fn slots_a_rank(&self, width: u32) -> u32 {
+        match width {
+            ..=1 => 1,
+            _ => width.saturating_mul(self.slots).div_ceil(self.cores.max(1)),
+        }
+    }
+
+    /// Takes `count` free slots: neighbours if there are enough, since their cores share caches.
+    fn take(&mut self, count: u32) -> Vec<u32> {
+        let ends = self.taken.iter().copied().chain([self.slots]);
+        let mut gaps = ends.scan(0, |start, end| Some(std::mem::replace(start, end + 1)..end));
+        let roomy = gaps.clone().find(|gap| gap.end - gap.start >= count);
+        let slots: Vec<_> = match roomy {
+            Some(gap) => gap.take(count as usize).collect(),
+            None => gaps.by_ref().flatten().take(count as usize).collect(),
+        };
+        self.taken.extend(&slots);
+        slots
+    }
+}
+
+impl Slots {
+    /// For hosts with these slots and cores.
+    pub(super) fn new(hosts: impl IntoIterator<Item = (u32, u32)>) -> Self {
+        let shelf = |(slots, cores)| Shelf {
+            slots,
+            cores,
+            taken: BTreeSet::new(),
+            is_up: true,
+        };
+        Self {
+            shelves: hosts.into_iter().map(shelf).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// The next answer, and the launch that it is for.
+    pub(super) fn poll_answer(&mut self) -> Option<(u32, Answer)> {
+        self.answers.pop_front()
+    }
+
+    pub(super) fn claim(&mut self, launch: u32, claim: impl Into<Option<Claim>>) {
+        self.queue(launch, claim.into());
+        self.serve();
+    }
+
+    /// Takes back what `launch` holds, or its place in the queue.
+    pub(super) fn release(&mut self, launch: u32) {
+        self.waiting.remove(&launch);
+        for Grant { host, share, .. } in self.held.remove(&launch).unwrap_or_default() {
+            share
+                .slots
+                .iter()
+                .for_each(|slot| _ = self.shelves[host].taken.remove(slot));
+        }
+        self.serve();
+    }
+
+    pub(super) fn is_waiting(&self, launch: u32) -> bool {
+        self.waiting.contains_key(&launch)
+    }
+
+    /// The host at this position in the roster is lost, or is back.
+    pub(super) fn set_up(&mut self, host: usize, is_up: bool) {
+        self.shelves[host].is_up = is_up;
+        for (launch, claim) in std::mem::take(&mut self.waiting) {
+            self.queue(launch, Some(claim));
+        }
+        self.serve();
+    }
+
+    fn queue(&mut self, launch: u32, claim: Option<Claim>) {
+        if let Some(claim) = claim
+            && self.shelves.iter().any(|shelf| shelf.is_up)
+            && claim
+                .wishes
+                .iter()
+                .all(|wish| wish.host < self.shelves.len())
+            && self.fit(&claim, |host| self.shelves[host].slots).is_some()
+        {
+            self.waiting.insert(launch, claim);
+        } else {
+            let down = (0..self.shelves.len()).filter(|&host| !self.shelves[host].is_up);
+            self.answers
+                .push_back((launch, Answer::Never(down.collect())));
+        }
+    }
+
+    fn serve(&mut self) {
+        let mut is_open: Vec<_> = self.shelves.iter().map(|shelf| shelf.is_up).collect();
+        let mut next = 0;
+        while is_open.contains(&true)
+            && let Some((&launch, claim)) = self.waiting.range(next..).next()
+        {
+            next = launch.saturating_add(1);
+            let free = |host: usize| {
+                let shelf = &self.shelves[host];
+                u32::from(is_open[host]) * (shelf.slots - shelf.taken.len() as u32)
+            };
+            let Some(counts) = self.fit(claim, free) else {
+                claim
+                    .wishes
+                    .iter()
+                    .for_each(|wish| is_open[wish.host] = false);
+                continue;
+            };
+            let used = claim
+                .wishes
+                .iter()
+                .zip(counts)
+                .filter(|(_, ranks)| *ranks > 0);
+            let grants = used.map(|(wish, ranks)| {
+                let shelf = &mut self.shelves[wish.host];
+                let slots = shelf.take(shelf.cost(ranks, claim.width));
+                Grant {
+                    host: wish.host,
+                    ranks,
+                    share: Share {
+                        slots,
+                        of: shelf.slots,
+                    },
+                }
+            });
+            let grants: Vec<_> = grants.collect();
+            self.waiting.remove(&launch);
+            self.held.insert(launch, grants.clone());
+            self.answers.push_back((launch, Answer::Granted(grants)));
+        }
+    }
+
+    /// The ranks for each wish, if hosts that are up have room with these `free` slots.
+    fn fit(&self, claim: &Claim, free: impl Fn(usize) -> u32) -> Option<Vec<u32>> {
+        let Claim {
+            wishes,
+            freedom,
+            width,
+        } = claim;
+        let free = |wish: &Wish| u32::from(self.shelves[wish.host].is_up) * free(wish.host);
+        let holds = |wish: &Wish, ranks| self.shelves[wish.host].cost(ranks, *width) <= free(wish);
+        let usual = wishes.iter().map(|wish| wish.usual);
+        if wishes.iter().all(|wish| holds(wish, wish.usual)) {
+            return Some(usual.collect());
+        }
+
+        let room = wishes.iter().map(|wish| {
+            let each = self.shelves[wish.host].slots_a_rank(*width);
+            (free(wish) / each).min(wish.most)
+        });
+        let (room, mut left): (Vec<_>, u32) = (room.collect(), usual.clone().sum());
+        let mut counts = vec![0; wishes.len()];
+        let mut give = |wish: usize, most: u32, left: &mut u32| {
+            let ranks = most.min(room[wish] - counts[wish]).min(*left);
+            counts[wish] += ranks;
+            *left -= ranks;
+            ranks
+        };
+        match freedom {
+            Freedom::Nowhere => {}
+            Freedom::SameCounts => {
+                let mut wanted = usual.filter(|&ranks| ranks > 0).peekable();
+                for (index, wish) in wishes.iter().enumerate() {
+                    if let Some(ranks) = wanted.next_if(|&ranks| holds(wish, ranks)) {
+                        (counts[index], left) = (ranks, left - ranks);
+                    }
+                }
+            }
+            Freedom::Together => {
+                let whole = room.iter().position(|&ranks| ranks >= left);
+                for wish in whole.into_iter().chain(0..wishes.len()) {
+                    give(wish, u32::MAX, &mut left);
+                }
+            }
+            Freedom::Apart => {
+                while (0..wishes.len())
+                    .map(|wish| give(wish, 1, &mut left))
+                    .sum::<u32>()
+                    > 0
+                {}
+            }
+        }
+        (left == 0).then_some(counts)
+    }
+}
+
+#[cfg(test)]
+mod tests;

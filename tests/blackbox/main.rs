@@ -3,4 +3,7 @@
 //! `scripts/test` runs every test with `multi_host::` in its path twice: on namespaces, and in
 //! Docker containers.
 
+mod dynamic;
+mod libraries;
+mod pmix;
 mod testbed;

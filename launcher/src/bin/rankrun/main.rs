@@ -3,6 +3,7 @@
 mod args;
 mod preview;
 mod signals;
+mod singleton;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -14,21 +15,32 @@ use tracing::Level;
 
 use self::args::{Format, Invocation, Launch};
 use self::signals::Signals;
+use self::singleton::Singleton;
 
 /// How long the last messages wait for a standard error that nobody reads.
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
     rankrun::serve_if_proxy();
+    let mut words: Vec<_> = std::env::args_os().skip(1).collect();
+    if let Some(result) = singleton::stand_in(&words) {
+        return result
+            .map_or_else(|error| complain(error, OWN_FAILURE), |()| 0)
+            .into();
+    }
+    let singleton = Singleton::adopt(&mut words);
     // This host's proxy gets ready on another core while the command line is read.
     #[allow(unsafe_code)]
     // SAFETY: no thread has been started yet.
     let local_proxy = unsafe { LocalProxy::fork() };
-    let result = match args::parse(std::env::args_os().skip(1)) {
+    let result = match args::parse(words) {
         Ok(Invocation::Launch(launch)) => local_proxy.and_then(|proxy| start(*launch, proxy)),
         Ok(Invocation::Print(text)) => io::stdout().write_all(&text).map(|()| 0),
         Err(error) => Ok(complain(error, BAD_USAGE)),
     };
+    if let Some(singleton) = singleton.filter(|_| !matches!(result, Ok(0))) {
+        singleton.end();
+    }
     ExitCode::from(match result {
         Ok(code) => code,
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => 0,

@@ -192,6 +192,7 @@ pub(super) enum Slot {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
     use std::mem::offset_of;
     use std::path::PathBuf;
     use std::process::Command;
@@ -254,16 +255,27 @@ mod tests {
         all
     }
 
-    /// `scripts/test` lists the header folders of libpmix 4, 5 and 6 in this variable.
+    /// Checks Debian's headers, and those in any folders that `RANKRUN_TESTS_PMIX_HEADERS` lists.
     #[test]
-    fn the_headers_of_each_libpmix_agree() {
-        let Some(folders) = std::env::var_os("RANKRUN_TESTS_PMIX_HEADERS") else {
-            assert!(
-                std::env::var_os("CI").is_none(),
-                "no libpmix headers were named"
+    fn libpmixs_headers_agree() {
+        let debians = format!(
+            "/usr/lib/{}-linux-gnu/pmix2/include",
+            std::env::consts::ARCH
+        );
+        let mut folders = vec![PathBuf::from(debians)];
+        if !folders[0].exists() && std::env::var_os("CI").is_none() {
+            folders.clear();
+            let _ = writeln!(
+                std::io::stderr(),
+                "SKIPPED: checking libpmix's headers needs libpmix-dev"
             );
-            return eprintln!("SKIPPED: RANKRUN_TESTS_PMIX_HEADERS is not set; use scripts/test");
-        };
+        }
+        folders.extend(
+            std::env::var_os("RANKRUN_TESTS_PMIX_HEADERS")
+                .iter()
+                .flat_map(std::env::split_paths),
+        );
+
         let mut source = String::from("#include <stddef.h>\n#include <pmix_server.h>\n");
         for condition in conditions() {
             source += &format!("_Static_assert({condition}, {condition:?});\n");
@@ -272,7 +284,7 @@ mod tests {
         let file = scratch.path().join("abi.c");
         std::fs::write(&file, source).unwrap();
 
-        for folder in std::env::split_paths(&folders).collect::<Vec<PathBuf>>() {
+        for folder in folders {
             assert!(folder.join("pmix_server.h").is_file(), "{folder:?}");
             let mut compiler = Command::new("gcc");
             compiler

@@ -1,0 +1,218 @@
+//! The PMIx server that Open MPI gets: when it starts, what it admits, and what it leaves behind.
+
+use rankrun_tests::{Mpi, Process, Running, Signal, Testbed, cache, require};
+
+use crate::libraries::{Built, for_libraries};
+
+fn open_mpi(hosts: usize, mpi: Mpi) -> Option<Built> {
+    Built::new(Testbed::hosts(hosts)?, mpi, "library.c")
+}
+
+fn servers(run: &Running<'_>) -> Vec<Process> {
+    let mut processes = run.processes();
+    processes.retain(|process| process.command.contains("--rankrun-pmix"));
+    processes
+}
+
+/// Two ranks that have finished `MPI_Init`, with their temporary files in the working directory.
+fn hold(built: &Built) -> Running<'_> {
+    std::fs::create_dir_all(built.bed.dir().join("tmp")).unwrap();
+    let run = built
+        .rankrun("-n 2 @ hold")
+        .env("TMPDIR", built.bed.dir().join("tmp"))
+        .start();
+    run.wait_for("ready", 1);
+    run
+}
+
+fn files(bed: &Testbed) -> String {
+    bed.sh("find /dev/shm tmp -mindepth 1")
+        .run()
+        .success()
+        .stdout
+        .clone()
+}
+
+#[test]
+fn other_programs_start_no_server() {
+    let bed = Testbed::local();
+    let run = bed.rankrun("-n 2 rank init fence say=ready hang").start();
+    run.wait_for("ready", 2);
+    assert!(servers(&run).is_empty());
+    run.signal(Signal::SIGTERM);
+    run.wait().status(143);
+}
+
+for_libraries!(no_file_outlives_any_single_kill: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn no_file_outlives_any_single_kill(mpi: Mpi) -> Option<()> {
+    let built = open_mpi(1, mpi)?;
+    // The launcher, the keeper, the proxy, and a rank.
+    for victim in 0..4 {
+        let run = hold(&built);
+        assert!(files(&built.bed).contains("_segment."));
+        let mut processes = run.processes();
+        processes.retain(|p| p.command.contains(&built.program));
+        processes.retain(|p| p.is("rankrun") || p.command.starts_with(&built.program));
+        processes.sort_by_key(|process| (!process.is("rankrun"), process.pid));
+        processes[victim].signal(Signal::SIGKILL);
+        assert_ne!(run.wait().code, 0);
+        assert_eq!(files(&built.bed), "", "after killing process {victim}");
+    }
+    Some(())
+}
+
+#[test]
+fn a_server_that_dies_ends_the_job() {
+    let Some(built) = open_mpi(1, Mpi::OpenMpi4) else {
+        return;
+    };
+    let run = hold(&built);
+    servers(&run)[0].signal(Signal::SIGKILL);
+    let finished = run.wait();
+    finished.check(finished.code != 0, "a failure");
+    assert!(!files(&built.bed).contains("tmp/"));
+}
+
+for_libraries!(the_namespace_is_in_no_argument_or_file_name: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn the_namespace_is_in_no_argument_or_file_name(mpi: Mpi) -> Option<()> {
+    let built = open_mpi(1, mpi)?;
+    built.bed.script(
+        "tell",
+        "echo \"${PMIX_NAMESPACE%@*}\" >secret.$PMI_RANK; exec \"$@\"",
+    );
+    std::fs::create_dir(built.bed.dir().join("tmp")).unwrap();
+    let run = built
+        .rankrun("-n 2 tell @ hold")
+        .env("TMPDIR", built.bed.dir().join("tmp"));
+    let run = run.env("RANKRUN_LOG", "trace").start();
+    run.wait_for("ready", 1);
+    let secret = built.bed.read("secret.0");
+    assert_eq!(secret.trim().len(), 32);
+    let commands: String = run
+        .processes()
+        .into_iter()
+        .map(|process| process.command)
+        .collect();
+    for public in [commands, files(&built.bed), run.stderr()] {
+        assert!(!public.contains(secret.trim()), "{public}");
+    }
+    run.signal(Signal::SIGKILL);
+    run.wait();
+    Some(())
+}
+
+#[test]
+fn another_users_connection_is_closed_and_starts_nothing() {
+    let Some(bed) = Testbed::hosts(1) else { return };
+    // If the connection were taken, the missing library would end the job.
+    let knock = "exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI41##*:} && cat <&3 && echo closed";
+    let run = bed.rankrun("-n 1 setpriv --reuid=65534 --regid=65534 --clear-groups bash -c");
+    run.arg(knock)
+        .env("RANKRUN_LIBPMIX", "/missing.so")
+        .run()
+        .success()
+        .prints("closed\n");
+}
+
+for_libraries!(without_libpmix_the_job_fails_loudly: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn without_libpmix_the_job_fails_loudly(mpi: Mpi) -> Option<()> {
+    let built = open_mpi(1, mpi)?;
+    for (library, cause) in [
+        ("/missing.so", "No such file"),
+        ("libm.so.6", "not libpmix"),
+    ] {
+        let run = built
+            .rankrun("-n 2 @")
+            .env("RANKRUN_LIBPMIX", library)
+            .run();
+        run.status(125)
+            .prints("")
+            .says_once([library, cause, "RANKRUN_LIBPMIX"]);
+    }
+    Some(())
+}
+
+for_libraries!(without_loopback_only_open_mpi_fails: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn without_loopback_only_open_mpi_fails(mpi: Mpi) -> Option<()> {
+    let Built { bed, program, .. } = open_mpi(1, mpi)?;
+    bed.sh("unshare --net rankrun -n 2 rank init fence finalize")
+        .run()
+        .success();
+    let run = bed
+        .sh(&format!("unshare --net rankrun -n 2 {program}"))
+        .run();
+    let cause = if mpi == Mpi::OpenMpi4 {
+        "Unreachable"
+    } else {
+        "loopback"
+    };
+    run.check(run.code != 0, "a failure")
+        .prints("")
+        .says([cause]);
+    Some(())
+}
+
+#[test]
+fn open_mpis_own_messages_reach_the_user() {
+    let Some(built) = open_mpi(1, Mpi::OpenMpi5) else {
+        return;
+    };
+    let run = built.rankrun("-l -n 1 @ abort 3").run();
+    run.status(3).says(["[0] MPI_ABORT was invoked on rank 0"]);
+}
+
+for_libraries!(hosts_may_share_a_machine: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn hosts_may_share_a_machine(mpi: Mpi) -> Option<()> {
+    let built = open_mpi(1, mpi)?;
+    let run = built.rankrun("-launcher fork -hosts x:2,y:2 @").run();
+    run.success()
+        .lines((0..4).map(|rank| format!("{rank} of 4 on a with 2, program 0, universe 4")));
+    built.bed.sh("ls -A /dev/shm").run().success().prints("");
+    Some(())
+}
+
+#[test]
+fn mpich_reads_one_topology_that_is_no_file() {
+    let bed = Testbed::local();
+    bed.script(
+        "look",
+        "rank init get=PMI_hwloc_xmlfile finalize | xargs grep -c '<topology'",
+    );
+    bed.rankrun("-n 2 look").run().success().prints("1\n1\n");
+}
+
+mod multi_host {
+    use super::*;
+
+    #[test]
+    fn libpmix_6_serves_sessions_and_spawn() {
+        let library = cache().join("pmix6/lib/libpmix.so.2");
+        let Some(built) =
+            require(library.exists(), "libpmix 6").and_then(|()| open_mpi(2, Mpi::OpenMpi5))
+        else {
+            return;
+        };
+        let preload = format!("-hosts a,b env LD_PRELOAD={}", library.display());
+        let run = built.rankrun(&format!("{preload} @ session")).run();
+        run.success().lines(["0 has the sum 1", "1 has the sum 1"]);
+
+        let dynamic = built.bed.compile(Mpi::OpenMpi5, "dynamic.c").unwrap();
+        let run = built.rankrun(&format!("-hosts a,b {dynamic} spawn 1"));
+        let run = run.env("LD_PRELOAD", library).run();
+        run.success()
+            .prints("0 of 1 on a in work, program 0, two words, met 3\n");
+    }
+
+    for_libraries!(data_is_fetched_on_demand: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+    fn data_is_fetched_on_demand(mpi: Mpi) -> Option<()> {
+        let built = open_mpi(3, mpi)?;
+        let run = built
+            .rankrun("-hosts a,b,c @")
+            .env("OMPI_MCA_pmix_base_collect_data", "0");
+        let run = run.env("OMPI_MCA_pmix_base_async_modex", "1").run();
+        let place = |(rank, host)| format!("{rank} of 3 on {host} with 1, program 0, universe 3");
+        run.success()
+            .lines(["a", "b", "c"].into_iter().enumerate().map(place));
+        Some(())
+    }
+}

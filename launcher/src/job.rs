@@ -249,6 +249,11 @@ impl Job {
         self
     }
 
+    /// The job's [grace period](Self::grace).
+    pub fn grace_period(&self) -> Duration {
+        self.grace
+    }
+
     /// Ends the job after this long. Time spent stopped does not count.
     pub fn time_limit(&mut self, limit: Duration) -> &mut Self {
         self.time_limit = Some(limit);

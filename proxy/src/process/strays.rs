@@ -45,6 +45,14 @@ pub(crate) fn strays() -> Vec<Stray> {
     unregistered.filter_map(|pid| read(pid).ok()).collect()
 }
 
+/// The names of this process's strays, each once.
+pub fn names() -> Vec<String> {
+    let names = strays().into_iter().map(|stray| stray.stat.comm);
+    std::collections::BTreeSet::from_iter(names)
+        .into_iter()
+        .collect()
+}
+
 /// Kills every descendant of this process, and waits until they are gone. A PMIx server first gets
 /// a moment to remove the ranks' files.
 pub fn sweep() {

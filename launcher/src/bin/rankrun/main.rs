@@ -1,6 +1,8 @@
 //! The `rankrun` command: a client of the library, which turns its events into messages.
 
 mod args;
+mod events;
+mod pool;
 mod preview;
 mod signals;
 mod singleton;
@@ -14,6 +16,7 @@ use rankrun::{BAD_USAGE, Event, Failure, LocalProxy, OWN_FAILURE, Sink};
 use tracing::Level;
 
 use self::args::{Format, Invocation, Launch};
+use self::events::EventFile;
 use self::signals::Signals;
 use self::singleton::Singleton;
 
@@ -32,7 +35,9 @@ fn main() -> ExitCode {
     // This host's proxy gets ready on another core while the command line is read.
     #[allow(unsafe_code)]
     // SAFETY: no thread has been started yet.
-    let local_proxy = unsafe { LocalProxy::fork() };
+    let local_proxy = (!pool::is_inside())
+        .then(|| unsafe { LocalProxy::fork() })
+        .transpose();
     let result = match args::parse(words) {
         Ok(Invocation::Launch(launch)) => local_proxy.and_then(|proxy| start(*launch, proxy)),
         Ok(Invocation::Print(text)) => io::stdout().write_all(&text).map(|()| 0),
@@ -58,7 +63,7 @@ fn complain(text: impl Display, code: u8) -> u8 {
     code
 }
 
-fn start(mut launch: Launch, local_proxy: LocalProxy) -> io::Result<u8> {
+fn start(mut launch: Launch, local_proxy: Option<LocalProxy>) -> io::Result<u8> {
     let by_flag = [None, Some(Level::INFO), Some(Level::DEBUG)].get(usize::from(launch.verbosity));
     let by_variable = || std::env::var("RANKRUN_LOG").ok()?.parse().ok();
     if let Some(level) = by_flag.map_or(Some(Level::TRACE), |level| level.or_else(by_variable)) {
@@ -67,16 +72,25 @@ fn start(mut launch: Launch, local_proxy: LocalProxy) -> io::Result<u8> {
     for notice in &launch.notices {
         complain(notice, 0);
     }
-    launch.job.launcher_mut().local_proxy(local_proxy);
+    if let Some(proxy) = local_proxy {
+        launch.job.launcher_mut().local_proxy(proxy);
+    }
+    if let Some(request) = &launch.pool {
+        return pool::run(&launch.job, request);
+    }
     // The job has noted the caller's limits by now.
     rankrun::make_room_for_descriptors();
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = runtime()?;
     match launch.dry_run {
         Some(format) => runtime.block_on(dry_run(&launch, format)),
-        None => runtime.block_on(run(&launch, Signals::block(&launch.job)?)),
+        None => runtime.block_on(run(&launch)),
     }
+}
+
+fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
 }
 
 async fn dry_run(launch: &Launch, format: Format) -> io::Result<u8> {
@@ -89,12 +103,18 @@ async fn dry_run(launch: &Launch, format: Format) -> io::Result<u8> {
     stdout.flush().map(|()| 0)
 }
 
-async fn run(launch: &Launch, signals: Signals) -> io::Result<u8> {
+async fn run(launch: &Launch) -> io::Result<u8> {
+    let create = |path| EventFile::create(path, &launch.job);
+    let mut event_file = launch.events.as_deref().map(create).transpose()?;
+    let signals = Signals::block(&launch.job)?;
     let mut job = launch.job.spawn();
     tokio::spawn(signals.relay(job.controller()));
     // Messages queue behind the ranks' output, and so never land inside one of its lines.
     let mut last_message = None;
     while let Some(event) = job.next_event().await {
+        if let Some(file) = &mut event_file {
+            file.write(&event, &job.controller()).await;
+        }
         let text = match event {
             Event::Placed(placement) if launch.print_rank_map => {
                 drop(Sink::stdout().write(preview::rank_map(&placement)));
@@ -114,5 +134,6 @@ async fn run(launch: &Launch, signals: Signals) -> io::Result<u8> {
     if let Some(written) = last_message {
         let _ = tokio::time::timeout(LAST_WORDS_TIMEOUT, written).await;
     }
-    Ok(job.wait().await.code())
+    let code = job.wait().await.code();
+    Ok(event_file.map_or(code, |file| file.status(code)))
 }

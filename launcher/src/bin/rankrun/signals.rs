@@ -1,17 +1,16 @@
-//! What the signals that rankrun gets mean for its job.
+//! What the signals that rankrun gets mean for its job or its pool.
 //!
 //! They are blocked from the start and read from a descriptor, so none is lost or kills the
 //! launcher while a job starts, and the ranks inherit no handler.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigSet, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rankrun::{Controller, Job};
-use tokio::net::unix::pipe;
+use rankrun_proxy::readable::Readable;
 
 const WATCHED: [Signal; 8] = [
     SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT,
@@ -20,56 +19,78 @@ const WATCHED: [Signal; 8] = [
 /// `timeout` sends its signal twice in a row. Two interrupts this close are not two Ctrl-Cs.
 const DOUBLE_SEND: Duration = Duration::from_millis(20);
 
+/// What a signal asks for.
+pub(crate) enum Meaning {
+    /// To end, with a grace period. One that was typed has reached the whole foreground group.
+    Terminate {
+        signal: Signal,
+        is_typed: bool,
+    },
+    /// To skip the grace period.
+    Kill,
+    Suspend,
+    Resume,
+    Forward(Signal),
+}
+
 pub(crate) struct Signals {
-    fd: SignalFd,
+    fd: Readable<SignalFd>,
+    first_interrupt: Option<Instant>,
 }
 
 impl Signals {
-    /// Call this before any thread is started. A signal that the caller ignores stays ignored.
+    /// Call this on the runtime, before any thread is started. An ignored signal stays ignored.
     pub(crate) fn block(job: &Job) -> io::Result<Self> {
         let is_heeded = |signal: &Signal| !job.ignored_signals().contains(&(*signal as i32));
         let watched: SigSet = WATCHED.into_iter().filter(is_heeded).collect();
         watched.thread_block()?;
         let fd = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { fd })
+        Ok(Self {
+            fd: Readable::new(fd)?,
+            first_interrupt: None,
+        })
+    }
+
+    /// Waits for the next signal.
+    pub(crate) async fn next(&mut self) -> io::Result<Meaning> {
+        let info = self.fd.next(|fd| fd.read_signal().transpose()).await?;
+        let signal = Signal::try_from(info.ssi_signo as i32)?;
+        let is_typed = info.ssi_code == libc::SI_KERNEL && signal != SIGHUP;
+        Ok(match (signal, self.first_interrupt) {
+            (SIGINT, Some(first)) if is_typed || first.elapsed() > DOUBLE_SEND => Meaning::Kill,
+            (SIGINT, _) => {
+                self.first_interrupt.get_or_insert_with(Instant::now);
+                Meaning::Terminate { signal, is_typed }
+            }
+            (SIGHUP | SIGQUIT | SIGTERM, _) => Meaning::Terminate { signal, is_typed },
+            (SIGTSTP, _) => Meaning::Suspend,
+            (SIGCONT, _) => Meaning::Resume,
+            _ => Meaning::Forward(signal),
+        })
     }
 
     /// Passes signals on to the job for as long as it is polled.
-    pub(crate) async fn relay(self, job: Controller) -> io::Result<()> {
-        // Only its readiness is used, which works for any descriptor.
-        let readiness =
-            pipe::Receiver::from_owned_fd_unchecked(self.fd.as_fd().try_clone_to_owned()?)?;
-        let mut first_interrupt: Option<Instant> = None;
+    pub(crate) async fn relay(mut self, job: Controller) -> io::Result<()> {
         loop {
-            readiness.readable().await?;
-            let read = || {
-                self.fd
-                    .read_signal()?
-                    .ok_or(io::ErrorKind::WouldBlock.into())
-            };
-            let Ok(info) = readiness.try_io(read) else {
-                continue;
-            };
-            let number = info.ssi_signo as i32;
-            let is_typed = info.ssi_code == libc::SI_KERNEL;
-            match (Signal::try_from(number)?, first_interrupt) {
-                (SIGINT, Some(first)) if is_typed || first.elapsed() > DOUBLE_SEND => job.cancel(),
-                (SIGINT, _) => {
-                    first_interrupt.get_or_insert_with(Instant::now);
-                    job.terminate(number);
-                }
-                (SIGHUP | SIGQUIT | SIGTERM, _) => job.terminate(number),
-                (SIGTSTP, _) => {
+            match self.next().await? {
+                Meaning::Terminate { signal, .. } => job.terminate(signal as i32),
+                Meaning::Kill => job.cancel(),
+                Meaning::Suspend => {
                     job.suspend().await;
-                    // A SIGCONT that came meanwhile would be discarded by stopping.
-                    if !is_pending(SIGCONT) {
-                        raise(SIGSTOP)?;
-                    }
+                    stop_self()?;
                 }
-                (SIGCONT, _) => job.resume(),
-                _ => job.signal(number),
+                Meaning::Resume => job.resume(),
+                Meaning::Forward(signal) => job.signal(signal as i32),
             }
         }
+    }
+}
+
+/// Stops this process, unless a SIGCONT has come meanwhile, which stopping would discard.
+pub(crate) fn stop_self() -> nix::Result<()> {
+    match is_pending(SIGCONT) {
+        true => Ok(()),
+        false => raise(SIGSTOP),
     }
 }
 

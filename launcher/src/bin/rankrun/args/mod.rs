@@ -5,6 +5,7 @@
 //! known to [`inert`]; none is dropped.
 
 mod configfile;
+mod embedding;
 mod endings;
 mod environment;
 mod inert;
@@ -41,6 +42,10 @@ pub(crate) struct Launch {
     pub(crate) notices: Vec<String>,
     pub(crate) dry_run: Option<Format>,
     pub(crate) print_rank_map: bool,
+    /// Where the job's events go.
+    pub(crate) events: Option<std::path::PathBuf>,
+    /// If set, the job only names the hosts of this pool.
+    pub(crate) pool: Option<crate::pool::Request>,
     /// How many times `-v` was given.
     pub(crate) verbosity: u8,
 }
@@ -88,10 +93,22 @@ pub(crate) fn parse(typed: impl IntoIterator<Item = OsString>) -> Result<Invocat
     if let Some(document) = table.read::<modes::Flags>(Group::Modes, &words)?.document() {
         return Ok(Invocation::Print(document.render()));
     }
+    let script = table
+        .read::<embedding::Flags>(Group::Embedding, &words)?
+        .script(&sections, &words)?;
     let parts = parts(&mut table, sections, &mut words)?;
-    Ok(Invocation::Launch(Box::new(resolve(
-        &mut table, &parts, &words,
-    )?)))
+    let mut launch = resolve(&mut table, &parts, &words)?;
+    let embedding: embedding::Flags = table.read(Group::Embedding, &words)?;
+    match script {
+        Some(script) => {
+            launch.pool = Some(embedding::pool_request(script, &words));
+            // What is said of the caller's variables is for the launches to say.
+            launch.notices.retain(|notice| notice.starts_with('-'));
+        }
+        None => embedding.apply(&mut launch.job, &words, &mut launch.notices)?,
+    }
+    launch.events = embedding.events;
+    Ok(Invocation::Launch(Box::new(launch)))
 }
 
 /// The parts that were typed, and those of a config file.
@@ -174,6 +191,8 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
         notices,
         dry_run: modes.dry_run.then_some(format),
         print_rank_map: modes.print_rank_map,
+        events: None,
+        pool: None,
         verbosity: modes.verbose,
     })
 }

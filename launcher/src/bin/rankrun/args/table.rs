@@ -21,6 +21,7 @@ pub(super) enum Group {
     Environment,
     Launch,
     Endings,
+    Embedding,
     Modes,
     Inert,
 }
@@ -35,6 +36,7 @@ const GROUPS: &[(Group, AddFlags)] = &[
     (Group::Environment, environment::Flags::augment_args),
     (Group::Launch, launch::Flags::augment_args),
     (Group::Endings, endings::Flags::augment_args),
+    (Group::Embedding, super::embedding::Flags::augment_args),
     (Group::Modes, modes::Flags::augment_args),
     (Group::Inert, inert::add_flags),
 ];

@@ -33,7 +33,8 @@ pub(super) fn split(
     let mut section = Section::default();
     let mut reads_flags = true;
     while let Some(word) = typed.next() {
-        if word == ":" {
+        // A pool's script has arguments of its own, which may be a whole launch with colons.
+        if word == ":" && !job.iter().any(|(_, flag)| flag == super::embedding::POOL) {
             sections.push(std::mem::take(&mut section));
             reads_flags = true;
         } else if reads_flags && word == "--" {

@@ -1,0 +1,146 @@
+//! The flags for scripts and programs that build on rankrun: `--pool` and `--events`.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use rankrun::{Job, Output};
+
+use super::UsageError;
+use super::table::{Group, Word};
+use super::values::split_at_equals;
+use super::words::Section;
+use crate::pool;
+
+/// The word that [`Flags::pool`] becomes.
+pub(super) const POOL: &str = "--pool";
+
+/// Tells a pool's launches how its proxies were started: the words of those flags, one a line.
+const LAUNCHER_VARIABLE: &str = "RANKRUN_POOL_LAUNCHER";
+
+/// What a pool takes besides the flags for reaching hosts.
+const FOR_A_POOL: [&str; 14] = [
+    POOL,
+    "--np",
+    "-c",
+    "--hostfile",
+    "--machinefile",
+    "--hosts",
+    "--host",
+    "--ppn",
+    "--pernode",
+    "--exclude",
+    "--nolocal",
+    "--rmk",
+    "--grace",
+    "--verbose",
+];
+
+/// The flags that would put something other than events on standard output, or nothing in them.
+const USE_STDOUT: [&str; 5] = [
+    "--outfile-pattern",
+    "--output-filename",
+    "--output",
+    "--merge-stderr-to-stdout",
+    "--print-rank-map",
+];
+
+#[derive(Args, Default)]
+#[group(skip)]
+#[command(next_help_heading = "For scripts and other programs")]
+pub(super) struct Flags {
+    /// Start the proxies once and run the program as a script, whose launches share the hosts
+    #[arg(long)]
+    pool: bool,
+    /// Write the job's events to FILE as JSON lines; with -, in place of standard output
+    #[arg(long, value_name = "FILE")]
+    pub(super) events: Option<PathBuf>,
+}
+
+fn name(word: &Word) -> &OsStr {
+    split_at_equals(&word.1).0
+}
+
+fn is_among(word: &Word, names: &[&str]) -> bool {
+    names.iter().any(|listed| name(word) == *listed)
+}
+
+impl Flags {
+    /// The script and its arguments, if a pool is asked for.
+    pub(super) fn script(
+        &self,
+        sections: &[Section],
+        words: &[Word],
+    ) -> Result<Option<Vec<OsString>>, UsageError> {
+        let section = match sections {
+            _ if !self.pool => return Ok(None),
+            [section] if !section.command.is_empty() => section,
+            _ => {
+                return Err(UsageError(
+                    "--pool runs one script: rankrun --pool [host options] -- ./job.sh".into(),
+                ));
+            }
+        };
+        let mut typed = section.flags.iter().chain(words);
+        match typed.find(|word| word.0 != Group::Launch && !is_among(word, &FOR_A_POOL)) {
+            Some(word) => Err(UsageError(format!(
+                "{} is not for --pool; give it to the launches in the script",
+                name(word).display()
+            ))),
+            None => Ok(Some(section.command.clone())),
+        }
+    }
+
+    /// Readies a job that is not a pool's script.
+    pub(super) fn apply(
+        &self,
+        job: &mut Job,
+        words: &[Word],
+        notices: &mut Vec<String>,
+    ) -> Result<(), UsageError> {
+        job.join_pool(true).output_events(self.events.is_some());
+        let refuse =
+            |names: &[&str], events: &str| match words.iter().find(|word| is_among(word, names)) {
+                Some(word) => Err(UsageError(format!(
+                    "give {events} or {}, not both",
+                    name(word).display()
+                ))),
+                None => Ok(()),
+            };
+        if let Some(path) = &self.events {
+            refuse(&["--dry-run", "--topology", "--check"], "--events")?;
+            if path == Path::new("-") {
+                refuse(&USE_STDOUT, "--events -")?;
+                job.stdout(Output::Events);
+            }
+        }
+        if pool::is_inside() {
+            let obeyed = std::env::var_os(LAUNCHER_VARIABLE).unwrap_or_default();
+            let obeyed = || obeyed.as_encoded_bytes().split(|&byte| byte == b'\n');
+            let is_obeyed = |word: &Word| obeyed().any(|line| line == word.1.as_encoded_bytes());
+            let idle = launcher_words(words).filter(|word| !is_obeyed(word));
+            notices.extend(idle.map(|word| {
+                format!(
+                    "{} has no effect inside a pool; give it to rankrun --pool",
+                    name(word).display()
+                )
+            }));
+        }
+        Ok(())
+    }
+}
+
+fn launcher_words(words: &[Word]) -> impl Iterator<Item = &Word> {
+    words.iter().filter(|word| word.0 == Group::Launch)
+}
+
+/// The pool that runs `command`.
+pub(super) fn pool_request(command: Vec<OsString>, words: &[Word]) -> pool::Request {
+    let launcher: Vec<_> = launcher_words(words)
+        .map(|word| word.1.as_os_str())
+        .collect();
+    pool::Request {
+        command,
+        variables: vec![(LAUNCHER_VARIABLE, launcher.join(OsStr::new("\n")))],
+    }
+}

@@ -1,0 +1,119 @@
+//! `--events`: a job's events as JSON lines, for programs in any language.
+//!
+//! A slow reader slows the ranks, as one of standard output does, and nothing is dropped while the
+//! job runs. The last line is the [record](lines::Journal) of the whole job.
+
+mod lines;
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::time::Duration;
+
+use rankrun::{Controller, Event, Failure, Job, OWN_FAILURE, Sink, Stream};
+use rankrun_proxy::terms::describe;
+
+use self::lines::Journal;
+use crate::{complain, message};
+
+/// How much may be waiting to be written.
+const BACKLOG: usize = 1 << 20;
+/// Once the job has ended, how long one line may wait for its reader.
+const READER_PATIENCE: Duration = Duration::from_secs(30);
+
+type Write = Pin<Box<dyn Future<Output = io::Result<()>>>>;
+
+pub(crate) struct EventFile {
+    path: PathBuf,
+    sink: Sink,
+    journal: Journal,
+    /// The writes that have not been seen to end, each with its size, and the sum of those.
+    writes: VecDeque<(Write, usize)>,
+    backlog: usize,
+    /// The exit status that a failed write calls for.
+    failure: Option<u8>,
+}
+
+impl EventFile {
+    /// For a named pipe, this waits for the reader.
+    pub(crate) fn create(path: &Path, job: &Job) -> io::Result<Self> {
+        let sink = match path == Path::new("-") {
+            true => Sink::stdout(),
+            false => File::create(path)
+                .map_err(|error| io::Error::other(cannot_write(path, &error)))?
+                .into(),
+        };
+        Ok(Self {
+            path: path.into(),
+            sink,
+            journal: Journal::new(job),
+            writes: VecDeque::new(),
+            backlog: 0,
+            failure: None,
+        })
+    }
+
+    pub(crate) async fn write(&mut self, event: &Event, job: &Controller) {
+        let Some(line) = self.journal.line(event).filter(|_| self.failure.is_none()) else {
+            return;
+        };
+        let size = line.len();
+        self.backlog += size;
+        self.writes
+            .push_back((Box::pin(self.sink.write(line)), size));
+        let allowed = if matches!(event, Event::Finished(_)) {
+            0
+        } else {
+            BACKLOG
+        };
+        while self.backlog > allowed
+            && let Some((write, size)) = self.writes.pop_front()
+        {
+            self.backlog -= size;
+            let give_up = async {
+                job.ended().await;
+                tokio::time::sleep(READER_PATIENCE).await;
+                Err(io::Error::other("nobody is reading it"))
+            };
+            let written = tokio::select! {
+                biased;
+                written = write => written,
+                late = give_up => late,
+            };
+            if let Err(error) = written {
+                return self.fail(&error, job, allowed == 0);
+            }
+        }
+    }
+
+    fn fail(&mut self, error: &io::Error, job: &Controller, is_last: bool) {
+        self.writes.clear();
+        self.failure = Some(OWN_FAILURE);
+        let is_stdout = self.path == Path::new("-");
+        if is_stdout {
+            // The ranks' output has nowhere else to go.
+            job.cancel();
+        }
+        if is_stdout && error.kind() == io::ErrorKind::BrokenPipe {
+            self.failure = Some(Failure::BrokenPipe(Stream::Stdout).code());
+        } else if is_last {
+            complain(cannot_write(&self.path, error), 0);
+        } else {
+            drop(Sink::stderr().write(message(cannot_write(&self.path, error))));
+        }
+    }
+
+    /// The exit status for a job that ended with `code`. One whose events were lost has not succeeded.
+    pub(crate) fn status(&self, code: u8) -> u8 {
+        let was_cancelled = code == Failure::Cancelled.code();
+        self.failure
+            .filter(|_| code == 0 || was_cancelled)
+            .unwrap_or(code)
+    }
+}
+
+fn cannot_write(path: &Path, error: &io::Error) -> String {
+    format!("cannot write the events to {path:?}: {}", describe(error))
+}

@@ -1,0 +1,142 @@
+//! `rankrun --pool`: starts the proxies, runs a script whose launches use them, and ends it all.
+//!
+//! The exit status is the script's. A signal that asks to end goes to the script and to every
+//! launch, and they get one grace period between them.
+
+mod script;
+
+use std::ffi::OsString;
+use std::io;
+use std::time::Duration;
+
+use nix::sys::signal::Signal::{SIGINT, SIGTERM};
+use rankrun::{Failure, Job, OWN_FAILURE, Pool, PoolBuilder};
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+
+use self::script::Script;
+use crate::complain;
+use crate::signals::{Meaning, Signals, stop_self};
+
+/// What `--pool` asks for, besides the hosts that the job has.
+pub(crate) struct Request {
+    pub(crate) command: Vec<OsString>,
+    /// For the script, besides the pool's address.
+    pub(crate) variables: Vec<(&'static str, OsString)>,
+}
+
+/// Whether this process was started inside a pool, and so will need no proxy of its own.
+pub(crate) fn is_inside() -> bool {
+    std::env::var_os(rankrun::POOL_VARIABLE).is_some_and(|address| !address.is_empty())
+}
+
+/// Runs the pool to its end. It must be called while the process has one thread.
+pub(crate) fn run(job: &Job, request: &Request) -> io::Result<u8> {
+    #[allow(unsafe_code)]
+    // SAFETY: no thread has been started yet.
+    let script = unsafe { Script::prepare(&request.command, &request.variables) }?;
+    rankrun::make_room_for_descriptors();
+    let served = crate::runtime().and_then(|runtime| {
+        runtime.block_on(async { serve(job, &script, Signals::block(job)?).await })
+    });
+    script.finish(matches!(served, Ok(End::Script(_))));
+    served.map(|(End::Script(code) | End::Cut(code))| code)
+}
+
+/// How a pool has ended, with its exit status.
+enum End {
+    /// The script has exited, and its launches have ended.
+    Script(u8),
+    Cut(u8),
+}
+
+async fn serve(job: &Job, script: &Script, mut signals: Signals) -> io::Result<End> {
+    let mut builder = PoolBuilder::from(job);
+    builder.on_notice(|notice| _ = complain(notice, 0));
+    let mut starting = std::pin::pin!(builder.start());
+    let started = loop {
+        tokio::select! {
+            started = &mut starting => break started,
+            meaning = signals.next() => match meaning? {
+                Meaning::Terminate { signal, .. } => break Err(Failure::Signalled { signal: signal as i32, host: None }),
+                Meaning::Suspend => stop_self()?,
+                _ => {}
+            },
+        }
+    };
+    let mut pool = match started {
+        Ok(pool) => pool,
+        Err(failure) => return Ok(End::Cut(complain(&failure, failure.code()))),
+    };
+    let end = async {
+        script.start(&pool.listen()?)?;
+        watch(&pool, job.grace_period(), script, &mut signals).await
+    };
+    let end = end.await;
+    pool.shut_down().await;
+    end
+}
+
+async fn watch(
+    pool: &Pool,
+    grace: Duration,
+    script: &Script,
+    signals: &mut Signals,
+) -> io::Result<End> {
+    script.socket.set_nonblocking(true)?;
+    let mut from_keeper = UnixStream::from_std(script.socket.try_clone()?)?;
+    let mut status = None;
+    // The first signal that asked to end, and the end of the grace period.
+    let mut ended_by = None;
+    let mut clock = rankrun_proxy::clock::Clock::default();
+    let mut deadline = None;
+    loop {
+        let cut = End::Cut(
+            status
+                .or(ended_by.map(|signal| 128 + signal as u8))
+                .unwrap_or(OWN_FAILURE),
+        );
+        tokio::select! {
+            biased;
+            meaning = signals.next() => match meaning? {
+                Meaning::Terminate { signal, is_typed } => {
+                    // A terminal signals the script itself.
+                    if !is_typed && ended_by != Some(signal) {
+                        script.signal(signal);
+                    }
+                    // A shell takes a launch that handled Ctrl-C for a reason to go on with the
+                    // next. After other signals, a trap may have one more launch to make.
+                    if signal == SIGINT {
+                        pool.close();
+                    }
+                    if ended_by.replace(signal).is_none() {
+                        pool.terminate(signal as i32).await;
+                    }
+                    deadline.get_or_insert(clock.now().saturating_add(grace));
+                }
+                Meaning::Kill => return Ok(cut),
+                Meaning::Suspend => {
+                    pool.suspend().await;
+                    stop_self()?;
+                }
+                Meaning::Resume => pool.resume(),
+                Meaning::Forward(signal) => script.signal(signal),
+            },
+            code = from_keeper.read_u8(), if status.is_none() => {
+                let Ok(code) = code else {
+                    return Ok(End::Cut(complain("ending the pool, because the keeper of its script was killed", OWN_FAILURE)));
+                };
+                status = Some(code);
+                pool.close();
+                let launches = pool.terminate(SIGTERM as i32).await;
+                if launches > 0 && ended_by.is_none() {
+                    let plural = if launches == 1 { "" } else { "es" };
+                    complain(format_args!("ending {launches} launch{plural} that the script left behind; `wait` at its end lets them finish"), 0);
+                }
+                deadline.get_or_insert(clock.now().saturating_add(grace));
+            }
+            () = pool.idle(), if status.is_some() => return Ok(End::Script(status.unwrap_or_default())),
+            () = clock.reach(deadline) => return Ok(cut),
+        }
+    }
+}

@@ -4,7 +4,7 @@
 //! asks for finds the archive written here. In this copy two of hwloc's imports lead to
 //! `src/host/ffi.rs`, which keeps udev and the plugins out without touching the environment.
 
-use std::{env, path::Path, process::Command};
+use std::{env, fs, path::Path, process::Command};
 
 fn main() {
     let libdir = pkg_config::get_variable("hwloc", "libdir").expect("hwloc's development files");
@@ -28,5 +28,7 @@ fn main() {
         .status()
         .expect("objcopy, from binutils");
     assert!(status.success(), "objcopy failed on {}", archive.display());
+    // hwlocality asks for `-ludev` too. The real one would tie the binary to this machine's glibc.
+    fs::write(Path::new(&out).join("libudev.a"), "!<arch>\n").expect("OUT_DIR is writable");
     println!("cargo::rustc-link-search=native={out}");
 }

@@ -49,7 +49,7 @@ const LOGIN: [&str; 4] = ["HOME", "USER", "LOGNAME", "SHELL"];
 /// What a list of names never withholds. A rank without these cannot load its library, or is set
 /// up unlike its peers, and the job hangs.
 const SEARCH_PATHS: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
-const MPI_SETTINGS: [&str; 23] = [
+const MPI_SETTINGS: [&str; 25] = [
     "I_MPI_*",
     "MPIR_*",
     "MPICH_*",
@@ -58,6 +58,8 @@ const MPI_SETTINGS: [&str; 23] = [
     "OMPI_MCA_*",
     "OPAL_*",
     "PMIX_MCA_*",
+    "PMIX_INSTALL_PREFIX",
+    "RANKRUN_LIBPMIX",
     "OMP_*",
     "GOMP_*",
     "KMP_*",

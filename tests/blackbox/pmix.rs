@@ -102,16 +102,32 @@ fn the_namespace_is_in_no_argument_or_file_name(mpi: Mpi) -> Option<()> {
 }
 
 #[test]
-fn another_users_connection_is_closed_and_starts_nothing() {
+fn only_the_jobs_user_with_the_namespace_starts_a_server() {
     let Some(bed) = Testbed::hosts(1) else { return };
-    // If the connection were taken, the missing library would end the job.
-    let knock = "exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI41##*:} && cat <&3 && echo closed";
-    let run = bed.rankrun("-n 1 setpriv --reuid=65534 --regid=65534 --clear-groups bash -c");
-    run.arg(knock)
-        .env("RANKRUN_LIBPMIX", "/missing.so")
-        .run()
+    let knock = "exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI41##*:} || exit
+        (printf '%-5000s' \"${1-$PMIX_NAMESPACE}\" >&3; cat <&3) 2>/dev/null; echo closed";
+    bed.script("knock", knock);
+    // A connection that is taken ends the job, because the library is missing.
+    let run = |args| {
+        bed.rankrun(args)
+            .env("RANKRUN_LIBPMIX", "/missing.so")
+            .run()
+    };
+    run("-n 1 knock").status(125);
+    run("-n 1 knock something-else")
         .success()
         .prints("closed\n");
+    let stranger = "-n 1 setpriv --reuid=65534 --regid=65534 --clear-groups knock";
+    run(stranger).success().prints("closed\n");
+}
+
+for_libraries!(a_rank_may_run_two_programs_in_turn: mpich5 Mpich5, openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn a_rank_may_run_two_programs_in_turn(mpi: Mpi) -> Option<()> {
+    let built = open_mpi(1, mpi)?;
+    let run = built.rankrun("-usize 2 -n 2 sh -c '@ && @'").run();
+    let place = |rank| format!("{rank} of 2 on a with 2, program 0, universe 2");
+    run.success().lines([0, 0, 1, 1].map(place));
+    Some(())
 }
 
 for_libraries!(without_libpmix_the_job_fails_loudly: openmpi4 OpenMpi4, openmpi5 OpenMpi5);

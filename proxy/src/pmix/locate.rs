@@ -45,10 +45,17 @@ impl Client {
         // Ranks are younger than the proxy, so they mostly have the numbers that follow its own.
         processes.sort_unstable_by_key(|pid| pid.wrapping_sub(std::process::id()));
 
-        let mut found = processes
+        // A wrapper script has loaded no such library, and neither has a static program.
+        let mut best = None;
+        for client in processes
             .into_iter()
-            .filter_map(|pid| Self::read(pid, &marker));
-        let mut client = found.next().unwrap_or_else(|| Self {
+            .filter_map(|pid| Self::read(pid, &marker))
+        {
+            if !best.insert(client).loaded.is_empty() {
+                break;
+            }
+        }
+        let mut client = best.unwrap_or_else(|| Self {
             variables: std::env::vars_os().collect(),
             loaded: Vec::new(),
         });
@@ -66,10 +73,9 @@ impl Client {
         let environment = fs::read(process.join("environ")).ok()?;
         let assignments = || environment.split(|&byte| byte == 0);
         assignments().find(|assignment| *assignment == marker.as_bytes())?;
-        let loaded = loaded_libraries(&fs::read(process.join("maps")).ok()?);
-        (!loaded.is_empty()).then(|| Self {
+        Some(Self {
             variables: assignments().filter_map(super::split_assignment).collect(),
-            loaded,
+            loaded: loaded_libraries(&fs::read(process.join("maps")).ok()?),
         })
     }
 

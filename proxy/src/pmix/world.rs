@@ -54,7 +54,8 @@ pub(crate) struct World {
     news: Inbox<News>,
     /// Where the server listens, once it knows this world, and the ranks that came before that.
     server_port: Option<u16>,
-    early: Vec<TcpStream>,
+    early: Vec<relay::Client>,
+    greetings: JoinSet<Option<relay::Client>>,
     relays: JoinSet<io::Result<()>>,
     /// Fences of the whole world. The tree carries one at a time, which is the first.
     fences: VecDeque<(u64, Bytes)>,
@@ -98,6 +99,7 @@ impl World {
                 .ok(),
             server_port: None,
             early: Vec::new(),
+            greetings: JoinSet::new(),
             relays: JoinSet::new(),
             fences: VecDeque::new(),
             fence_is_sent: false,
@@ -157,7 +159,11 @@ impl World {
             let step = tokio::select! {
                 biased;
                 Some(news) = self.news.recv() => self.handle_news(news),
-                client = listener.accept() => self.handle_client(client).map(|()| None),
+                peer = listener.accept() => self.handle_peer(peer).map(|()| None),
+                Some(greeted) = self.greetings.join_next() => match greeted {
+                    Ok(Some(client)) => self.handle_client(client).map(|()| None),
+                    _ => Ok(None),
+                },
                 Some(ended) = self.relays.join_next() => match ended {
                     Ok(Err(error)) => Err(format!("cannot reach the PMIx server: {}", describe(&error))),
                     _ => Ok(None),
@@ -175,11 +181,18 @@ impl World {
         std::future::pending().await
     }
 
+    fn handle_peer(&mut self, peer: io::Result<TcpStream>) -> Result<(), String> {
+        let refused = |error| format!("cannot accept a connection: {}", describe(&error));
+        let namespace = self.secret.namespace(self.number);
+        self.greetings
+            .spawn(relay::greet(peer.map_err(refused)?, namespace));
+        Ok(())
+    }
+
     /// A client that cannot be served is kept waiting until the job is ended. If it were turned
     /// away, Open MPI would go on alone.
-    fn handle_client(&mut self, client: io::Result<TcpStream>) -> Result<(), String> {
-        let refused = |error| format!("cannot accept a PMIx connection: {}", describe(&error));
-        self.early.push(client.map_err(refused)?);
+    fn handle_client(&mut self, client: relay::Client) -> Result<(), String> {
+        self.early.push(client);
         self.start_relays();
         self.service.start(self.secret, self.number)
     }

@@ -4,6 +4,13 @@
 //! Docker containers.
 
 mod dynamic;
+mod endings;
+mod environment;
+mod job_scripts;
 mod libraries;
+mod mpi_programs;
 mod pmix;
+mod proxies;
+mod signals;
+mod streams;
 mod testbed;

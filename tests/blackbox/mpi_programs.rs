@@ -1,0 +1,156 @@
+//! Unmodified programs linked to each PMI library, on one host and on three.
+
+use rankrun_tests::{Mpi, Testbed, require};
+
+/// What `placement.c` prints when rank after rank runs on these hosts.
+fn placed_on(hosts: &[&str], appnum: impl Fn(usize) -> usize) -> Vec<String> {
+    let line = |(rank, host)| {
+        let count = |hosts: &[&str]| hosts.iter().filter(|other| *other == host).count();
+        let (local_rank, local_size) = (count(&hosts[..rank]), count(hosts));
+        let (size, appnum) = (hosts.len(), appnum(rank));
+        format!("{rank} {size} {host} {local_rank} {local_size} {appnum}")
+    };
+    hosts.iter().enumerate().map(line).collect()
+}
+
+fn on_one_host(mpi: Mpi, source: &str) {
+    let bed = Testbed::local();
+    let Some(program) = bed.compile(mpi, source) else {
+        return;
+    };
+    let here = bed.command("hostname").run().stdout;
+    let job = bed.rankrun(&format!("-n 1 {program} : -n 2 {program}"));
+    job.mpi(mpi)
+        .run()
+        .success()
+        .lines(placed_on(&[here.trim(); 3], |rank| rank.min(1)));
+}
+
+fn on_three_hosts(mpi: Mpi, source: &str) {
+    let Some(bed) = Testbed::hosts(3) else { return };
+    let Some(program) = bed.compile(mpi, source) else {
+        return;
+    };
+    for (flags, hosts) in [
+        ("-hosts a:1,b:2,c:1", ["a", "b", "b", "c"].as_slice()),
+        ("-hosts a,b,c -rr -n 5", &["a", "b", "c", "a", "b"]),
+    ] {
+        // No rank finalizes until all have left their last MPI call. Otherwise MPICH 4.0 over TCP
+        // can hang, under any launcher: one rank sits in PMI's barrier while another needs its
+        // answer to disconnect (pmodels/mpich#6596).
+        let script = format!("rank await=go | rankrun --stdin all {flags} {program} && rm go");
+        let job = bed.sh(&script).mpi(mpi).start();
+        job.wait_for("\n", hosts.len());
+        bed.write("go", "");
+        job.wait().success().lines(placed_on(hosts, |_| 0));
+    }
+}
+
+/// One test for each library and language, which calls `$check`.
+macro_rules! for_each_program {
+    ($check:ident) => {
+        for_each_program!($check:
+            mpich_4_runs_c Mpich4 "placement.c",
+            mpich_4_runs_fortran Mpich4 "placement.f90",
+            mpich_5_runs_c Mpich5 "placement.c",
+            mvapich_runs_c Mvapich "placement.c",
+            intel_mpi_runs_c Intel "placement.c",
+            slurms_libpmi2_runs_c SlurmPmi2 "placement_pmi2.c"
+        );
+    };
+    ($check:ident: $($name:ident $mpi:ident $source:literal),*) => {$(
+        #[test]
+        fn $name() {
+            $check(Mpi::$mpi, $source);
+        }
+    )*};
+}
+
+for_each_program!(on_one_host);
+
+fn intels_benchmark_runs(bed: &Testbed, flags: &str) {
+    let Some(()) = require(Mpi::Intel.is_installed(), "Intel MPI") else {
+        return;
+    };
+    let job = bed
+        .rankrun(flags)
+        .arg(Mpi::Intel.prefix().join("bin/IMB-MPI1"));
+    let job = job.args("-npmin 4 -iter 2 -msglog 2:3 Allreduce Alltoall".split(' '));
+    let done = job.mpi(Mpi::Intel).run();
+    let tables = done.success().stdout.matches("#processes = 4").count();
+    done.check(tables == 2, "a table for each benchmark, with all ranks");
+}
+
+#[test]
+fn intel_mpi_runs_its_benchmark() {
+    intels_benchmark_runs(&Testbed::local(), "-n 4");
+}
+
+#[test]
+fn mvapich_runs_over_pmi_2() {
+    let bed = Testbed::local();
+    let Some(hello) = bed.compile(Mpi::Mvapich, "hello.c") else {
+        return;
+    };
+    let done = bed
+        .rankrun("-n 2")
+        .arg(hello)
+        .env("MPIR_CVAR_PMI_VERSION", "2")
+        .run();
+    done.success().check(
+        done.stdout.matches("add up to 1\n").count() == 2,
+        "one job of two",
+    );
+}
+
+#[test]
+fn mpi_abort_gives_its_code_under_every_library() {
+    let bed = Testbed::local();
+    for mpi in [Mpi::Mpich4, Mpi::Mpich5, Mpi::Mvapich, Mpi::Intel] {
+        let Some(abort) = bed.compile(mpi, "abort.c") else {
+            continue;
+        };
+        let done = bed.rankrun(&format!("-n 2 {abort} 42")).mpi(mpi).run();
+        done.status(42).says_once(["rank 1", "42"]);
+    }
+}
+
+#[test]
+fn a_rank_that_never_calls_init_ends_a_real_job() {
+    let bed = Testbed::local();
+    let Some(hello) = bed.compile(Mpi::Mpich4, "hello.c") else {
+        return;
+    };
+    let done = bed.rankrun(&format!("-n 1 {hello} : -n 1 true")).run();
+    done.status(1).says_once(["rank 1", "MPI_Init"]);
+}
+
+#[test]
+fn a_wrapper_that_closes_the_socket_is_told_of_port_mode_and_works_with_it() {
+    let bed = Testbed::local();
+    let Some(hello) = bed.compile(Mpi::Mpich4, "hello.c") else {
+        return;
+    };
+    let wrapper = format!("import subprocess, sys; sys.exit(subprocess.run('{hello}').returncode)");
+
+    let done = bed.rankrun("-n 2 python3 -c").arg(&wrapper).run();
+    done.check(done.code != 0, "a failure").says(["-pmi-port"]);
+    let done = bed.rankrun("-pmi-port -n 2 python3 -c").arg(&wrapper).run();
+    done.success().check(
+        done.stdout.matches("add up to 1\n").count() == 2,
+        "one job of two",
+    );
+}
+
+mod multi_host {
+    use super::*;
+
+    for_each_program!(on_three_hosts);
+
+    #[test]
+    fn intel_mpi_runs_its_benchmark() {
+        let Some(bed) = Testbed::hosts(3) else { return };
+        intels_benchmark_runs(&bed, "-hosts a:1,b:2,c:1");
+        intels_benchmark_runs(&bed, "-hosts a,b,c -rr -n 4");
+    }
+}

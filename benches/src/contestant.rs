@@ -1,0 +1,92 @@
+//! Who is timed, and how each is asked for the same job in its own spelling.
+//!
+//! A peer gets the flags that it needs to run the job at all, and otherwise its defaults.
+
+use rankrun_tests::{Mpi, Testbed};
+
+use crate::floor;
+use crate::rows::{Place, Row, Work};
+
+/// The libraries whose launchers are timed.
+pub(crate) const PEERS: [Mpi; 6] = [
+    Mpi::Mpich4,
+    Mpi::Mpich5,
+    Mpi::Intel,
+    Mpi::Mvapich,
+    Mpi::OpenMpi4,
+    Mpi::OpenMpi5,
+];
+
+/// One column of the table.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Contestant {
+    Rankrun,
+    Peer(Mpi),
+    Floor,
+}
+
+impl Contestant {
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::Rankrun => "rankrun",
+            Self::Peer(Mpi::Mpich4) => "Hydra 4",
+            Self::Peer(Mpi::Mpich5) => "Hydra 5",
+            Self::Peer(Mpi::Intel) => "Intel",
+            Self::Peer(Mpi::Mvapich) => "MVAPICH",
+            Self::Peer(Mpi::OpenMpi4) => "Open MPI 4",
+            Self::Peer(Mpi::OpenMpi5) => "Open MPI 5",
+            Self::Peer(Mpi::SlurmPmi2) => "srun",
+            Self::Floor => "Floor",
+        }
+    }
+
+    /// The library whose environment it needs.
+    pub(crate) fn library(self) -> Option<Mpi> {
+        match self {
+            Self::Peer(mpi) => Some(mpi),
+            _ => None,
+        }
+    }
+
+    /// The command line, up to the program.
+    pub(crate) fn launch(self, row: &Row, bed: &Testbed) -> Vec<String> {
+        let names = bed.names();
+        let hosts = names.get(1..).unwrap_or_default();
+        let (each, list) = (row.ranks, hosts.join(","));
+        let size = each * hosts.len().max(1);
+
+        let (program, flags) = match self {
+            Self::Floor => return floor::command(row, hosts),
+            Self::Peer(mpi @ (Mpi::OpenMpi4 | Mpi::OpenMpi5)) => {
+                let mut flags = format!("--allow-run-as-root --oversubscribe -n {size}");
+                flags += match row.work {
+                    Work::Bound => " --bind-to core",
+                    Work::LabelledFlood => " --bind-to none --tag-output",
+                    _ => " --bind-to none",
+                };
+                if row.place != Place::Here {
+                    flags += &format!(" --host {}:{each}", hosts.join(&format!(":{each},")));
+                }
+                (mpi.launcher(), flags)
+            }
+            Self::Peer(_) | Self::Rankrun => {
+                let mut flags = format!("-n {size}");
+                match row.work {
+                    Work::Bound => flags.insert_str(0, "-bind-to core "),
+                    Work::LabelledFlood => flags.insert_str(0, "-l "),
+                    _ => {}
+                }
+                if row.place != Place::Here {
+                    flags.insert_str(0, &format!("-hosts {list} -ppn {each} "));
+                }
+                let ours = || bed.bin().join("rankrun");
+                (self.library().map_or_else(ours, Mpi::launcher), flags)
+            }
+        };
+        let flags = flags.split(' ').map(String::from);
+        [program.display().to_string()]
+            .into_iter()
+            .chain(flags)
+            .collect()
+    }
+}

@@ -1,1 +1,0 @@
-//! Times rankrun beside its peers and the floor.

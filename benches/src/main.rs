@@ -1,0 +1,132 @@
+//! Times rankrun, every installed peer and the floor, and prints medians and ratios in Markdown.
+//!
+//! The contestants of a row take turns, each round starting with another, so that a change in the
+//! machine's load falls on all alike. A first round warms the caches and is not counted. Every run
+//! has a time limit and a check of its output, and one that fails is reported, never timed.
+
+mod contestant;
+mod floor;
+mod rows;
+mod stopwatch;
+mod table;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use rankrun_tests::Testbed;
+
+use contestant::Contestant;
+use rows::Row;
+use table::Times;
+
+/// Time rankrun beside its peers and the floor. Rows with several hosts need root.
+#[derive(Parser)]
+struct Options {
+    /// Time only the rows whose names start with one of these
+    rows: Vec<String>,
+    /// List the rows
+    #[arg(long)]
+    list: bool,
+    /// The most rounds for a row
+    #[arg(long, default_value_t = 101)]
+    rounds: usize,
+    /// After five rounds, start no more once a row has taken this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 20)]
+    budget: u64,
+    /// The time limit of one run
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    timeout: u64,
+    /// Time only these of the peers [default: all that are installed]
+    #[arg(long, value_delimiter = ',', value_parser = contestant::PEERS.map(|mpi| mpi.name()))]
+    peers: Vec<String>,
+}
+
+fn main() -> std::io::Result<ExitCode> {
+    // These two are this program too, so that one `cargo run` builds all that is needed.
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match args.split_first() {
+        Some((mode, args)) if mode == floor::FLAG => floor::run(args),
+        Some((mode, args)) if mode == stopwatch::FLAG => stopwatch::run(args),
+        _ => Ok(compare(&Options::parse())),
+    }
+}
+
+fn compare(options: &Options) -> ExitCode {
+    let all = rows::all();
+    let selects = |prefix: &String, row: &Row| row.name.starts_with(prefix);
+    if let Some(name) = options
+        .rows
+        .iter()
+        .find(|name| !all.iter().any(|row| selects(name, row)))
+    {
+        eprintln!("no row starts with {name}; --list shows them");
+        return ExitCode::from(2);
+    }
+    let rows = all.iter().filter(|row| {
+        options.rows.is_empty() || options.rows.iter().any(|name| selects(name, row))
+    });
+    if options.list {
+        rows.for_each(|row| println!("{:20} {}", row.name, row.title));
+        return ExitCode::SUCCESS;
+    }
+    if cfg!(debug_assertions) {
+        eprintln!("This is a debug build, so its figures mean nothing. Use --release.");
+    }
+
+    let results: Vec<_> = rows
+        .filter_map(|row| Some((row, time(row, options)?)))
+        .collect();
+    print!("{}", table::markdown(&results));
+    let mut times = results.iter().flat_map(|(_, times)| times);
+    let failed = times.any(|t| t.contestant == Contestant::Rankrun && !t.failures.is_empty());
+    ExitCode::from(u8::from(failed))
+}
+
+/// It is `None` if the row needs something that is missing.
+fn time(row: &Row, options: &Options) -> Option<Vec<Times>> {
+    eprintln!("{}: {}", row.name, row.title);
+    let bed = row.testbed()?;
+    let program = row.program(&bed)?;
+    let wanted = |contestant: &Contestant| match contestant {
+        Contestant::Peer(mpi) => {
+            options.peers.is_empty() || options.peers.contains(&mpi.name().into())
+        }
+        _ => true,
+    };
+    let mut all: Vec<_> = row.contestants().filter(wanted).map(Times::new).collect();
+
+    let start = Instant::now();
+    for round in 0..=options.rounds {
+        if round > 5 && start.elapsed().as_secs() >= options.budget {
+            break;
+        }
+        all.rotate_left(1);
+        for times in all.iter_mut().filter(|times| !times.is_hopeless()) {
+            match once(&bed, row, times.contestant, &program, options.timeout) {
+                Ok(_) if round == 0 => {}
+                Ok(time) => times.samples.push(time),
+                Err(why) => times.failures.push(why),
+            }
+        }
+    }
+    Some(all)
+}
+
+fn once(
+    bed: &Testbed,
+    row: &Row,
+    contestant: Contestant,
+    program: &[String],
+    timeout: u64,
+) -> Result<Duration, String> {
+    let mut run = stopwatch::command(bed, timeout)
+        .args(contestant.launch(row, bed))
+        .args(program);
+    for mpi in [contestant.library(), row.library()].into_iter().flatten() {
+        run = run.mpi(mpi);
+    }
+    let reading = stopwatch::read(run)?;
+    row.check(contestant, &reading)?;
+    Ok(reading.elapsed)
+}

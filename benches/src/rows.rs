@@ -1,0 +1,149 @@
+//! The work that is timed, who can do it, and what it must print.
+
+use rankrun_tests::{Hosts, Mpi, Testbed};
+
+use crate::contestant::{Contestant, PEERS};
+use crate::stopwatch::Reading;
+
+/// Each flooding rank writes this many lines, of this many bytes.
+const LINES: usize = 250_000;
+const LINE: usize = 72;
+
+/// One line of the table.
+pub(crate) struct Row {
+    pub(crate) name: String,
+    pub(crate) title: String,
+    /// Ranks on each host.
+    pub(crate) ranks: usize,
+    pub(crate) work: Work,
+    pub(crate) place: Place,
+    /// How many times faster than the fastest peer rankrun aims to be.
+    pub(crate) target: Option<f64>,
+}
+
+/// What each rank does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Work {
+    True,
+    /// `/bin/true`, with `-bind-to core`.
+    Bound,
+    Exchange,
+    Flood,
+    LabelledFlood,
+    Hello(Mpi),
+}
+
+/// Where the ranks run.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Place {
+    Here,
+    /// This many hosts, reached by the ssh stand-in.
+    StandIn(usize),
+    /// This many hosts, reached by ssh.
+    Ssh(usize),
+}
+
+pub(crate) fn all() -> Vec<Row> {
+    use {Place::*, Work::*};
+    #[rustfmt::skip]
+    let launches = [
+        ("true-1", "1 rank of `/bin/true`", 1, True, Here, Some(1.7)),
+        ("bound-2", "2 ranks, `-bind-to core`", 2, Bound, Here, Some(4.0)),
+        ("true-48", "48 ranks", 48, True, Here, Some(1.5)),
+        ("true-64", "64 ranks", 64, True, Here, None),
+        ("true-512", "512 ranks", 512, True, Here, None),
+        ("true-600", "600 ranks", 600, True, Here, Some(2.2)),
+        ("exchange", "200 ranks each put 256 B, fence, and get all 200", 200, Exchange, Here, Some(1.5)),
+        ("output-labelled", "108 MB of 72-byte lines from 6 ranks, labelled", 6, LabelledFlood, Here, Some(10.0)),
+        ("output-plain", "108 MB of 72-byte lines from 6 ranks, unlabelled", 6, Flood, Here, Some(1.0)),
+        ("hosts-true", "100 hosts, ssh stand-in, 1 rank each", 1, True, StandIn(100), Some(1.25)),
+        ("hosts-exchange", "100 hosts, ssh stand-in, 4 ranks each and the exchange", 4, Exchange, StandIn(100), Some(1.5)),
+        ("ssh", "24 hosts, real ssh, 4 ranks each and the exchange", 4, Exchange, Ssh(24), Some(1.15)),
+    ];
+    let launches = launches.map(|(name, title, ranks, work, place, target)| Row {
+        name: name.into(),
+        title: title.into(),
+        ranks,
+        work,
+        place,
+        target,
+    });
+    let hellos = PEERS.into_iter().flat_map(|mpi| {
+        [2, 8].map(|ranks| Row {
+            name: format!("hello-{}-{ranks}", mpi.name()),
+            title: format!("MPI hello, {ranks} ranks, linked to {}", mpi.name()),
+            ranks,
+            work: Hello(mpi),
+            place: Here,
+            target: None,
+        })
+    });
+    launches.into_iter().chain(hellos).collect()
+}
+
+impl Row {
+    /// One more host than the row names: the launcher's, which gets no ranks.
+    pub(crate) fn testbed(&self) -> Option<Testbed> {
+        match self.place {
+            Place::Here => Some(Testbed::local()),
+            Place::StandIn(count) => Hosts::new(count + 1).stand_in().start(),
+            Place::Ssh(count) => Hosts::new(count + 1).start(),
+        }
+    }
+
+    pub(crate) fn library(&self) -> Option<Mpi> {
+        match self.work {
+            Work::Hello(mpi) => Some(mpi),
+            _ => None,
+        }
+    }
+
+    /// A rank's command line.
+    pub(crate) fn program(&self, bed: &Testbed) -> Option<Vec<String>> {
+        let rank = |steps: &str| {
+            let steps = steps.split(' ').map(String::from);
+            let program = bed.bin().join("rank").display().to_string();
+            [program].into_iter().chain(steps).collect()
+        };
+        Some(match self.work {
+            Work::True | Work::Bound => vec!["/bin/true".into()],
+            Work::Exchange => rank("init exchange=256 finalize 0:say=done"),
+            Work::Flood | Work::LabelledFlood => rank(&format!("flood={LINES}")),
+            Work::Hello(mpi) => vec![bed.compile(mpi, "hello.c")?],
+        })
+    }
+
+    pub(crate) fn contestants(&self) -> impl Iterator<Item = Contestant> {
+        let peers = PEERS.into_iter().filter(|&peer| match (self.work, peer) {
+            (Work::Hello(mpi), _) => peer == mpi,
+            // MVAPICH's launcher is one more Hydra, and Open MPI's serves no PMI-1.
+            (_, Mpi::Mvapich) | (Work::Exchange, Mpi::OpenMpi4 | Mpi::OpenMpi5) => false,
+            _ => true,
+        });
+        let peers = peers.filter(|peer| peer.launcher().exists());
+        let floor = self.library().is_none().then_some(Contestant::Floor);
+        let ours = [Contestant::Rankrun].into_iter();
+        ours.chain(peers.map(Contestant::Peer)).chain(floor)
+    }
+
+    /// Whether a run printed what it should have.
+    pub(crate) fn check(&self, contestant: Contestant, reading: &Reading) -> Result<(), String> {
+        let is_floor = contestant == Contestant::Floor;
+        let (ranks, bytes, start) = (self.ranks, reading.bytes, &reading.start);
+        let right = match self.work {
+            Work::Exchange if !is_floor || self.place == Place::Here => start == "done\n",
+            Work::True | Work::Bound | Work::Exchange => bytes == 0,
+            // The shortest label is `[0] `.
+            Work::LabelledFlood if !is_floor => bytes >= ranks * LINES * (LINE + 4),
+            Work::Flood | Work::LabelledFlood => bytes == ranks * LINES * LINE,
+            Work::Hello(_) => start.matches(&format!(" of {ranks} on ")).count() == ranks,
+        };
+        let wrong = || {
+            format!(
+                "wrong output: {bytes} bytes, starting {:?}",
+                format!("{start:.80}")
+            )
+        };
+        right.then_some(()).ok_or_else(wrong)
+    }
+}

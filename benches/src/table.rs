@@ -1,0 +1,107 @@
+//! The results as a Markdown table, with every failed run listed below it.
+
+use std::time::Duration;
+
+use crate::contestant::{Contestant, PEERS};
+use crate::rows::Row;
+
+/// One contestant's runs of one row.
+pub(crate) struct Times {
+    pub(crate) contestant: Contestant,
+    pub(crate) samples: Vec<Duration>,
+    pub(crate) failures: Vec<String>,
+}
+
+impl Times {
+    pub(crate) fn new(contestant: Contestant) -> Self {
+        Self {
+            contestant,
+            samples: Vec::new(),
+            failures: Vec::new(),
+        }
+    }
+
+    /// Whether it fails so often that more runs would only use up time.
+    pub(crate) fn is_hopeless(&self) -> bool {
+        self.failures.len() > self.samples.len() + 1
+    }
+
+    /// In milliseconds.
+    fn median(&self) -> Option<f64> {
+        let mut sorted = self.samples.clone();
+        sorted.sort_unstable();
+        let last = sorted.len().checked_sub(1)?;
+        Some((sorted[last / 2] + sorted[last.div_ceil(2)]).as_secs_f64() * 500.0)
+    }
+
+    fn cell(&self) -> String {
+        match self.median() {
+            None => "failed".into(),
+            Some(median @ ..10.0) => format!("{median:.2}"),
+            Some(median @ ..100.0) => format!("{median:.1}"),
+            Some(median) => format!("{median:.0}"),
+        }
+    }
+}
+
+pub(crate) fn markdown(results: &[(&Row, Vec<Times>)]) -> String {
+    let mut columns = vec![Contestant::Rankrun];
+    columns.extend(PEERS.map(Contestant::Peer));
+    columns.push(Contestant::Floor);
+    columns.retain(|&column| results.iter().any(|(_, all)| of(all, column).is_some()));
+
+    let mut head = vec!["Work (medians in ms)"];
+    head.extend(columns.iter().map(|column| column.title()));
+    head.extend([
+        "Fastest peer / rankrun",
+        "Target",
+        "rankrun / floor",
+        "Runs",
+    ]);
+    let mut text = format!(
+        "| {} |\n|---|{}\n",
+        head.join(" | "),
+        "--:|".repeat(head.len() - 1)
+    );
+    let mut notes = String::new();
+
+    for (row, all) in results {
+        let median = |contestant| of(all, contestant)?.median();
+        let ours = median(Contestant::Rankrun);
+        let peers = PEERS
+            .into_iter()
+            .filter_map(|peer| median(Contestant::Peer(peer)));
+        let ratio = |over: Option<f64>, under: Option<f64>| Some(format!("{:.2}x", over? / under?));
+
+        let mut cells = vec![Some(row.title.clone())];
+        cells.extend(
+            columns
+                .iter()
+                .map(|&column| of(all, column).map(Times::cell)),
+        );
+        cells.push(ratio(peers.reduce(f64::min), ours));
+        cells.push(row.target.map(|target| format!("{target}x")));
+        cells.push(ratio(ours, median(Contestant::Floor)));
+        cells.push(of(all, Contestant::Rankrun).map(|times| times.samples.len().to_string()));
+        let cells: Vec<_> = cells.into_iter().map(Option::unwrap_or_default).collect();
+        text += &format!("| {} |\n", cells.join(" | "));
+
+        for times in all {
+            if let [first, ..] = &times.failures[..] {
+                let (who, count) = (times.contestant.title(), times.failures.len());
+                notes += &format!(
+                    "\n- {}: {count} of {who}'s runs failed; the first: {first}",
+                    row.name
+                );
+            }
+        }
+    }
+    if !notes.is_empty() {
+        text += &(notes + "\n");
+    }
+    text
+}
+
+fn of(all: &[Times], contestant: Contestant) -> Option<&Times> {
+    all.iter().find(|times| times.contestant == contestant)
+}

@@ -11,7 +11,7 @@ use rankrun_proxy::wire::{Ending, Order, Report, Task, Trouble};
 use crate::launch::prepare::{Failures, Patience, Sites, local_hosts};
 use crate::launch::{Launch, spec};
 use crate::placement::{Host, Placement};
-use crate::{Failure, Job, Pool};
+use crate::{Failure, Job, pool};
 
 /// The most hosts that are logged in to for a plan, and how long each gets to answer.
 const MAX_ASKED: usize = 256;
@@ -36,17 +36,20 @@ impl Job {
     pub async fn plan(&self) -> Result<Plan, Failure> {
         let mut job = self.clone();
         job.launcher.start_timeout = job.launcher.start_timeout.min(ANSWER_TIMEOUT);
-        let pool = Pool::of(&job)?;
+        let (mut commands, events) = (mailbox(), mailbox().0);
+        let (seat, own_pool) = pool::find_seat(&job, &mut commands.1, &events).await?;
         let mut launch = Launch {
             job,
-            seat: pool.seat(),
-            commands: mailbox(),
-            events: mailbox().0,
+            seat,
+            commands,
+            events,
             clock: Clock::default(),
         };
         let plan = launch.plan().await;
         drop(launch);
-        pool.shut_down().await;
+        if let Some(pool) = own_pool {
+            pool.shut_down().await;
+        }
         plan.map_err(|mut failures| failures.remove(0))
     }
 }
@@ -100,7 +103,7 @@ impl Launch {
     }
 
     async fn place_leniently(&mut self) -> Result<Placement, Failures> {
-        let request = self.job.placement_request();
+        let request = self.placement_request();
         let mut cores = Vec::new();
         if request.needs_cores() {
             let hosts = request.hosts().map_err(|error| vec![error.into()])?;

@@ -6,10 +6,12 @@
 mod dynamic;
 mod endings;
 mod environment;
+mod events;
 mod job_scripts;
 mod libraries;
 mod mpi_programs;
 mod pmix;
+mod pool;
 mod proxies;
 mod signals;
 mod streams;

@@ -23,7 +23,7 @@ use rankrun_proxy::wire::Stream;
 use tokio::sync::oneshot;
 
 use crate::pool::{self, Seat};
-use crate::{Event, Failure, Job, Outcome, Pool};
+use crate::{Event, Failure, Job, Outcome};
 
 /// What a launch is told by its owner and by its own threads.
 #[derive(Debug)]
@@ -59,18 +59,12 @@ pub(crate) async fn run(
     let start = Instant::now();
     let mut own_pool = None;
     let outcome = async {
-        let seat = match seat {
-            None => pool::join(&job, &mut commands.1, &events)
-                .await
-                .map_err(|failure| vec![failure])?,
-            seat => seat,
+        let found = match seat {
+            Some(seat) => Ok((seat, None)),
+            None => pool::find_seat(&job, &mut commands.1, &events).await,
         };
-        let seat = match seat {
-            Some(seat) => seat,
-            None => own_pool
-                .insert(Pool::of(&job).map_err(|failure| vec![failure])?)
-                .seat(),
-        };
+        let seat;
+        (seat, own_pool) = found.map_err(|failure| vec![failure])?;
         let mut launch = Launch {
             job,
             seat,

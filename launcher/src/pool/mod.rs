@@ -192,8 +192,20 @@ impl Pool {
     }
 }
 
-/// A seat in the pool that `job` is to [join](Job::join_pool), if there is one that it can.
-pub(crate) async fn join(
+/// A seat for a job that was given no pool: in the one that it is to [join](Job::join_pool), or else
+/// in one of its own, which comes with it.
+pub(crate) async fn find_seat(
+    job: &Job,
+    commands: &mut Inbox<Command>,
+    events: &Mailbox<Event>,
+) -> Result<(Seat, Option<Pool>), Failure> {
+    match join(job, commands, events).await? {
+        Some(seat) => Ok((seat, None)),
+        None => Pool::of(job).map(|pool| (pool.seat(), Some(pool))),
+    }
+}
+
+async fn join(
     job: &Job,
     commands: &mut Inbox<Command>,
     events: &Mailbox<Event>,

@@ -114,6 +114,9 @@ async fn run(launch: &Launch) -> io::Result<u8> {
     while let Some(event) = job.next_event().await {
         if let Some(file) = &mut event_file {
             file.write(&event, &job.controller()).await;
+            if file.explains(&event) {
+                continue;
+            }
         }
         let text = match event {
             Event::Placed(placement) if launch.print_rank_map => {

@@ -105,6 +105,11 @@ impl EventFile {
         }
     }
 
+    /// Whether `event` only tells that the job was ended for the loss of this file.
+    pub(crate) fn explains(&self, event: &Event) -> bool {
+        self.failure.is_some() && matches!(event, Event::Failed(Failure::Cancelled))
+    }
+
     /// The exit status for a job that ended with `code`. One whose events were lost has not succeeded.
     pub(crate) fn status(&self, code: u8) -> u8 {
         let was_cancelled = code == Failure::Cancelled.code();

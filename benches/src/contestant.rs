@@ -4,8 +4,8 @@
 
 use rankrun_tests::{Mpi, Testbed};
 
-use crate::floor;
 use crate::rows::{Place, Row, Work};
+use crate::{embedder, floor};
 
 /// The libraries whose launchers are timed.
 pub(crate) const PEERS: [Mpi; 6] = [
@@ -48,6 +48,30 @@ impl Contestant {
         }
     }
 
+    /// A command that brings up what this contestant keeps between launches, launches once, and then
+    /// runs its further arguments.
+    pub(crate) fn surroundings(self, row: &Row, bed: &Testbed) -> Vec<String> {
+        let hosts = bed
+            .names()
+            .get(1..)
+            .map_or("localhost".into(), |hosts| hosts.join(","));
+        let first = self.launch(row, bed).join(" ") + " /bin/true";
+        let script = match self {
+            _ if row.work != Work::Again => return Vec::new(),
+            Self::Rankrun => format!(
+                r#"exec rankrun --pool -hosts {hosts} sh -c '{first} && exec "$@"' sh "$@""#
+            ),
+            Self::Peer(mpi @ Mpi::OpenMpi5) => format!(
+                r#"export TMPDIR=$(mktemp -d -p "$PWD"); rm -f uri
+                {}/bin/prte --allow-run-as-root --report-uri uri > /dev/null &
+                until [ -s uri ] && {first}; do sleep .1; done; exec "$@""#,
+                mpi.prefix().display()
+            ),
+            _ => return Vec::new(),
+        };
+        ["sh", "-c", &script, "sh"].map(String::from).into()
+    }
+
     /// The command line, up to the program.
     pub(crate) fn launch(self, row: &Row, bed: &Testbed) -> Vec<String> {
         let names = bed.names();
@@ -57,6 +81,15 @@ impl Contestant {
 
         let (program, flags) = match self {
             Self::Floor => return floor::command(row, hosts),
+            Self::Rankrun if row.work == Work::Jobs => {
+                let this = std::env::current_exe().expect("this program's path");
+                (this, format!("{} {each}", embedder::FLAG))
+            }
+            Self::Peer(mpi @ Mpi::OpenMpi5) if row.work == Work::Again => {
+                let flags =
+                    format!("--allow-run-as-root --dvm-uri file:uri --bind-to none -n {size}");
+                (mpi.prefix().join("bin/prun"), flags)
+            }
             Self::Peer(mpi @ (Mpi::OpenMpi4 | Mpi::OpenMpi5)) => {
                 let mut flags = format!("--allow-run-as-root --oversubscribe -n {size}");
                 flags += match row.work {

@@ -5,6 +5,7 @@
 //! has a time limit and a check of its output, and one that fails is reported, never timed.
 
 mod contestant;
+mod embedder;
 mod floor;
 mod rows;
 mod stopwatch;
@@ -40,15 +41,27 @@ struct Options {
     /// Time only these of the peers [default: all that are installed]
     #[arg(long, value_delimiter = ',', value_parser = contestant::PEERS.map(|mpi| mpi.name()))]
     peers: Vec<String>,
+    /// Time no rows: run this many jobs through the library, and show memory and descriptors
+    #[arg(long, value_name = "JOBS", conflicts_with = "rows")]
+    soak: Option<usize>,
 }
 
-fn main() -> std::io::Result<ExitCode> {
-    // These two are this program too, so that one `cargo run` builds all that is needed.
+fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
+    rankrun::serve_if_proxy();
+    // These are this program too, so that one `cargo run` builds all that is needed.
     let args: Vec<String> = std::env::args().skip(1).collect();
     match args.split_first() {
-        Some((mode, args)) if mode == floor::FLAG => floor::run(args),
-        Some((mode, args)) if mode == stopwatch::FLAG => stopwatch::run(args),
-        _ => Ok(compare(&Options::parse())),
+        Some((mode, args)) if mode == floor::FLAG => Ok(floor::run(args)?),
+        Some((mode, args)) if mode == stopwatch::FLAG => Ok(stopwatch::run(args)?),
+        Some((mode, args)) if mode == embedder::FLAG => {
+            embedder::run(args).map(|()| ExitCode::SUCCESS)
+        }
+        _ => match Options::parse() {
+            Options {
+                soak: Some(jobs), ..
+            } => embedder::soak(jobs).map(|()| ExitCode::SUCCESS),
+            options => Ok(compare(&options)),
+        },
     }
 }
 
@@ -120,7 +133,7 @@ fn once(
     program: &[String],
     timeout: u64,
 ) -> Result<Duration, String> {
-    let mut run = stopwatch::command(bed, timeout)
+    let mut run = stopwatch::command(bed, &contestant.surroundings(row, bed), timeout)
         .args(contestant.launch(row, bed))
         .args(program);
     for mpi in [contestant.library(), row.library()].into_iter().flatten() {

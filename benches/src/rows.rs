@@ -27,6 +27,10 @@ pub(crate) enum Work {
     True,
     /// `/bin/true`, with `-bind-to core`.
     Bound,
+    /// `/bin/true`, launched on proxies that are already up, by a launcher that can keep them.
+    Again,
+    /// `/bin/true`, as so many one-rank jobs through the library.
+    Jobs,
     Exchange,
     Flood,
     LabelledFlood,
@@ -59,6 +63,9 @@ pub(crate) fn all() -> Vec<Row> {
         ("hosts-true", "100 hosts, ssh stand-in, 1 rank each", 1, True, StandIn(100), Some(1.25)),
         ("hosts-exchange", "100 hosts, ssh stand-in, 4 ranks each and the exchange", 4, Exchange, StandIn(100), Some(1.5)),
         ("ssh", "24 hosts, real ssh, 4 ranks each and the exchange", 4, Exchange, Ssh(24), Some(1.15)),
+        ("pool-here", "1 rank inside a pool; Open MPI 5 is `prun` on a running `prte`", 1, Again, Here, Some(10.0)),
+        ("pool-ssh", "8 hosts, real ssh, 1 rank each, inside a pool", 1, Again, Ssh(8), Some(10.0)),
+        ("library", "1,000 one-rank jobs through the library; the aim is 1000 ms", 1000, Jobs, Here, None),
     ];
     let launches = launches.map(|(name, title, ranks, work, place, target)| Row {
         name: name.into(),
@@ -106,7 +113,7 @@ impl Row {
             [program].into_iter().chain(steps).collect()
         };
         Some(match self.work {
-            Work::True | Work::Bound => vec!["/bin/true".into()],
+            Work::True | Work::Bound | Work::Again | Work::Jobs => vec!["/bin/true".into()],
             Work::Exchange => rank("init exchange=256 finalize 0:say=done"),
             Work::Flood | Work::LabelledFlood => rank(&format!("flood={LINES}")),
             Work::Hello(mpi) => vec![bed.compile(mpi, "hello.c")?],
@@ -116,6 +123,9 @@ impl Row {
     pub(crate) fn contestants(&self) -> impl Iterator<Item = Contestant> {
         let peers = PEERS.into_iter().filter(|&peer| match (self.work, peer) {
             (Work::Hello(mpi), _) => peer == mpi,
+            (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
+            (Work::Again, _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
+            (Work::Jobs, _) => false,
             // MVAPICH's launcher is one more Hydra, and Open MPI's serves no PMI-1.
             (_, Mpi::Mvapich) | (Work::Exchange, Mpi::OpenMpi4 | Mpi::OpenMpi5) => false,
             _ => true,
@@ -132,7 +142,7 @@ impl Row {
         let (ranks, bytes, start) = (self.ranks, reading.bytes, &reading.start);
         let right = match self.work {
             Work::Exchange if !is_floor || self.place == Place::Here => start == "done\n",
-            Work::True | Work::Bound | Work::Exchange => bytes == 0,
+            Work::True | Work::Bound | Work::Again | Work::Jobs | Work::Exchange => bytes == 0,
             // The shortest label is `[0] `.
             Work::LabelledFlood if !is_floor => bytes >= ranks * LINES * (LINE + 4),
             Work::Flood | Work::LabelledFlood => bytes == ranks * LINES * LINE,

@@ -28,9 +28,11 @@ pub(crate) struct Reading {
     pub(crate) start: String,
 }
 
-/// The stopwatch, to be given the command that it is to time.
-pub(crate) fn command(bed: &Testbed, timeout: u64) -> Run<'_> {
-    bed.command(std::env::current_exe().expect("this program's path"))
+/// The stopwatch, to be given the command that it is to time. `around` is a command that runs it.
+pub(crate) fn command<'a>(bed: &'a Testbed, around: &[String], timeout: u64) -> Run<'a> {
+    bed.command("env")
+        .args(around)
+        .arg(std::env::current_exe().expect("this program's path"))
         .args([FLAG, &timeout.to_string()])
         .timeout(Duration::from_secs(timeout) + DEADLINE)
 }

@@ -43,6 +43,9 @@ const GPU_LISTS: [&str; 7] = [
     "SLURM_STEP_GPUS",
 ];
 
+/// What a shell keeps for itself, and no rank misses.
+const SHELLS_OWN: [&str; 6] = ["_", "SHLVL", "PWD", "OLDPWD", "LS_COLORS", "BASH_FUNC_*"];
+
 /// What every login has, whatever the filter.
 const LOGIN: [&str; 4] = ["HOME", "USER", "LOGNAME", "SHELL"];
 
@@ -114,4 +117,25 @@ pub(crate) fn layers(job: &Job, inherit: &Inherit) -> Environment {
         callers_own,
         forwarded,
     }
+}
+
+/// The names of the caller's variables that some ranks of `spec` do not get.
+pub(crate) fn withheld(job: &Job, spec: &rankrun_proxy::wire::JobSpec) -> Vec<String> {
+    let mut withheld = std::collections::BTreeSet::new();
+    for program in &spec.programs {
+        let layers = &spec.environments[program.environment as usize];
+        if layers.forwarded.len() + layers.callers_own.len() >= job.caller.variables.len() {
+            continue;
+        }
+        let given = [&layers.forwarded, &layers.callers_own, &program.variables];
+        let given: std::collections::HashSet<_> =
+            given.into_iter().flatten().map(|(name, _)| name).collect();
+        let names = job.caller.variables.iter().map(|(name, _)| name);
+        let kept = |name: &OsStr| {
+            Patterns::any_match(&layers.keep.0, name) || Patterns::any_match(&SHELLS_OWN, name)
+        };
+        let names = names.filter(|name| !given.contains(name) && !kept(name));
+        withheld.extend(names.map(|name| name.as_encoded_bytes().escape_ascii().to_string()));
+    }
+    withheld.into_iter().collect()
 }

@@ -18,6 +18,13 @@ use crate::{Failure, Outcome};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event {
+    /// Hosts are slow to answer. It comes twice a second, from the launch's first second on.
+    Reaching {
+        /// How many have answered.
+        answered: usize,
+        /// Those that have not.
+        waiting: Arc<[String]>,
+    },
     /// Every host has answered, and the ranks are about to start there.
     Placed(Arc<Placement>),
     /// A rank has started.
@@ -46,6 +53,9 @@ pub enum Event {
     Exited(RankExit),
     /// Something that the user should know, though the job goes on.
     Notice(Notice),
+    /// What the ranks are doing, because start-up has stalled, or because the time limit or a
+    /// SIGTERM is ending the job.
+    Stalled(Arc<crate::Stall>),
     /// Something has gone wrong. It is also listed in the outcome.
     Failed(Failure),
     /// The last event: no process of the job is left, and all its output was delivered.
@@ -83,6 +93,8 @@ pub enum Notice {
         /// How long they have had.
         waited: Duration,
     },
+    /// The job runs without the hosts that failed this check.
+    SkippedHosts(crate::Check),
     /// A rank's MPI library found its PMI socket closed by a wrapper.
     PmiSocketClosed {
         /// The rank.
@@ -134,6 +146,10 @@ impl fmt::Display for Notice {
                     fold(hosts),
                     waited.as_secs()
                 )
+            }
+            Self::SkippedHosts(check) => {
+                let (hosts, problems) = (fold(check.failed()), check.problems().join("; "));
+                write!(f, "running without {hosts} ({problems})")
             }
             Self::PmiSocketClosed { rank, host } => write!(
                 f,

@@ -39,6 +39,9 @@ pub struct Job {
     pub(crate) label: Option<String>,
     pub(crate) grace: Duration,
     pub(crate) time_limit: Option<Duration>,
+    pub(crate) stall_timeout: Option<Duration>,
+    pub(crate) skip_bad_hosts: bool,
+    pub(crate) health_command: Option<String>,
     pub(crate) abort_on_failure: Option<bool>,
     pub(crate) pmi_port: bool,
     pub(crate) rank_aliases: bool,
@@ -71,6 +74,9 @@ impl From<Program> for Job {
             label: None,
             grace: Duration::from_secs(60),
             time_limit: None,
+            stall_timeout: Some(Duration::from_secs(30)),
+            skip_bad_hosts: false,
+            health_command: None,
             abort_on_failure: None,
             pmi_port: false,
             rank_aliases: true,
@@ -252,6 +258,26 @@ impl Job {
     /// The job's [grace period](Self::grace).
     pub fn grace_period(&self) -> Duration {
         self.grace
+    }
+
+    /// How long ranks wait in start-up before [`Event::Stalled`](crate::Event::Stalled)
+    /// names those that are missing. The default is 30 seconds.
+    pub fn stall_timeout(&mut self, timeout: Option<Duration>) -> &mut Self {
+        self.stall_timeout = timeout;
+        self
+    }
+
+    /// [Checks](Self::check) the hosts first, and leaves out those that fail. The job fails instead
+    /// if a host would then get more ranks than it has slots.
+    pub fn skip_bad_hosts(&mut self, skip: bool) -> &mut Self {
+        self.skip_bad_hosts = skip;
+        self
+    }
+
+    /// A shell command that must exit with 0 within a minute for a host to pass a check.
+    pub fn health_command(&mut self, command: impl Into<String>) -> &mut Self {
+        self.health_command = Some(command.into());
+        self
     }
 
     /// Ends the job after this long. Time spent stopped does not count.

@@ -29,6 +29,7 @@
 
 pub mod blocking;
 mod caller;
+mod check;
 mod dynamic;
 mod environment;
 mod event;
@@ -43,15 +44,19 @@ mod pool;
 mod program;
 mod running;
 mod stdio;
+mod survey;
 
 pub use rankrun_pinning as pinning;
 pub use rankrun_proxy::bootstrap::LocalProxy;
 #[cfg(feature = "cli")]
 pub use rankrun_proxy::log_to_stderr;
+pub use rankrun_proxy::private_socket;
 pub use rankrun_proxy::process::keeper::OWN_FAILURE;
 pub use rankrun_proxy::terms::{Clue, LinkFailure, Phase, Status, Stream, Trouble, Usage};
+pub use rankrun_proxy::wire::{Activity, Aspect, Finding, Frame, ProcessView, RankView};
 pub use rankrun_proxy::{make_room_for_descriptors, serve_if_proxy};
 
+pub use self::check::{Check, HostCheck};
 pub use self::event::{Event, Notice, RankExit};
 pub use self::job::Job;
 pub use self::launch::control::MAX_FENCE_BYTES;
@@ -63,3 +68,4 @@ pub use self::pool::{POOL_VARIABLE, Pool, PoolBuilder};
 pub use self::program::{Inherit, Program};
 pub use self::running::{Captured, Controller, RunningJob};
 pub use self::stdio::{Input, InputRanks, Output, Sink};
+pub use self::survey::{Occasion, RankStatus, Stall, Summary, Survey};

@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankrun_pinning::HostPlan;
-use rankrun_proxy::clock::Clock;
-use rankrun_proxy::mailbox::mailbox;
 use rankrun_proxy::wire::{Ending, Order, Report, Task, Trouble};
 
 use crate::launch::prepare::{Failures, Patience, Sites, local_hosts};
 use crate::launch::{Launch, spec};
 use crate::placement::{Host, Placement};
-use crate::{Failure, Job, pool};
+use crate::{Failure, Job};
 
 /// The most hosts that are logged in to for a plan, and how long each gets to answer.
 const MAX_ASKED: usize = 256;
@@ -36,21 +34,7 @@ impl Job {
     pub async fn plan(&self) -> Result<Plan, Failure> {
         let mut job = self.clone();
         job.launcher.start_timeout = job.launcher.start_timeout.min(ANSWER_TIMEOUT);
-        let (mut commands, events) = (mailbox(), mailbox().0);
-        let (seat, own_pool) = pool::find_seat(&job, &mut commands.1, &events).await?;
-        let mut launch = Launch {
-            job,
-            seat,
-            commands,
-            events,
-            clock: Clock::default(),
-        };
-        let plan = launch.plan().await;
-        drop(launch);
-        if let Some(pool) = own_pool {
-            pool.shut_down().await;
-        }
-        plan.map_err(|mut failures| failures.remove(0))
+        Launch::aside(job, async |launch| launch.plan().await).await
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::Survey;
 use rankrun_proxy::mailbox::{Inbox, Mailbox, mailbox};
 use rankrun_proxy::tree::credit;
+use rankrun_proxy::wire::Depth;
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
 
@@ -180,6 +182,24 @@ impl Controller {
     /// Waits until no process of the job is left. Its last events may be yet to come.
     pub async fn ended(&self) {
         self.0.closed().await;
+    }
+
+    /// Looks at what every rank is doing, which takes a fifth of a second. `None` before the
+    /// hosts have answered, and once the job has ended.
+    pub async fn survey(&self) -> Option<Survey> {
+        self.look(Depth::Sample).await
+    }
+
+    /// As [`survey`](Self::survey), with each rank's stack. A debugger on the rank's host pauses
+    /// it for a moment.
+    pub async fn survey_with_stacks(&self) -> Option<Survey> {
+        self.look(Depth::Stacks).await
+    }
+
+    async fn look(&self, depth: Depth) -> Option<Survey> {
+        let (answer, survey) = oneshot::channel();
+        self.0.post(Command::Survey(depth, answer));
+        survey.await.ok()
     }
 
     /// Lets stopped ranks go on.

@@ -63,6 +63,10 @@ impl Store {
         self.set(key, value)
     }
 
+    pub(crate) fn has_unsent(&self) -> bool {
+        self.unsent > 0
+    }
+
     /// The puts since the last call.
     pub(crate) fn take_chunks(&mut self) -> Vec<Bytes> {
         self.close_chunk();

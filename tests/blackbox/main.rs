@@ -3,6 +3,7 @@
 //! `scripts/test` runs every test with `multi_host::` in its path twice: on namespaces, and in
 //! Docker containers.
 
+mod check;
 mod dynamic;
 mod endings;
 mod environment;
@@ -16,3 +17,4 @@ mod proxies;
 mod signals;
 mod streams;
 mod testbed;
+mod watch;

@@ -18,7 +18,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use nix::errno::Errno;
 use rankrun_proxy::clock::Clock;
-use rankrun_proxy::mailbox::{Ends, Mailbox};
+use rankrun_proxy::mailbox::{Ends, Mailbox, mailbox};
 use rankrun_proxy::wire::Stream;
 use tokio::sync::oneshot;
 
@@ -35,6 +35,7 @@ pub(crate) enum Command {
     Abandon,
     Suspend(oneshot::Sender<()>),
     Resume,
+    Survey(rankrun_proxy::wire::Depth, oneshot::Sender<crate::Survey>),
     /// Output of a world and stream, of this cost, has been taken or written.
     Delivered(u32, Stream, u32, Result<(), Errno>),
     Input(Bytes),
@@ -47,6 +48,30 @@ pub(crate) struct Launch {
     pub(crate) commands: Ends<Command>,
     pub(crate) events: Mailbox<Event>,
     pub(crate) clock: Clock,
+}
+
+impl Launch {
+    /// Has `visit` ask the hosts of `job` questions, and start no rank.
+    pub(crate) async fn aside<T>(
+        job: Job,
+        visit: impl AsyncFnOnce(&mut Self) -> Result<T, prepare::Failures>,
+    ) -> Result<T, Failure> {
+        let (mut commands, events) = (mailbox(), mailbox().0);
+        let (seat, own_pool) = pool::find_seat(&job, &mut commands.1, &events).await?;
+        let mut launch = Self {
+            job,
+            seat,
+            commands,
+            events,
+            clock: Clock::default(),
+        };
+        let found = visit(&mut launch).await;
+        drop(launch);
+        if let Some(pool) = own_pool {
+            pool.shut_down().await;
+        }
+        found.map_err(|mut failures| failures.remove(0))
+    }
 }
 
 /// Runs `job` in `seat`, or else in the pool that it joins or one of its own. The last event is its outcome.

@@ -16,6 +16,8 @@ use crate::{Event, Failure, Job, Notice};
 
 /// How long a host may take before it is named.
 const SLOW: Duration = Duration::from_secs(10);
+/// When the progress of a slow launch is first told, and how often after that.
+const PROGRESS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_millis(500));
 /// The world under which hosts are asked questions. No spawn gets this far.
 pub(crate) const QUESTION: u32 = u32::MAX;
 
@@ -54,6 +56,9 @@ impl<T> Answers<T> {
 impl Launch {
     /// Places the ranks, and has a proxy up wherever one is.
     pub(crate) async fn prepare(&mut self) -> Result<Sites, Failures> {
+        if self.job.skip_bad_hosts {
+            Box::pin(self.skip_bad_hosts()).await?;
+        }
         let request = self.placement_request();
         let is_given = self.job.placement.is_some();
         let placement = match self.job.placement.take() {
@@ -127,7 +132,7 @@ impl Launch {
         let everyone = waiting.clone();
         let (mut changes, mut causes, mut down) = (named, Causes::default(), BTreeSet::new());
         let start = self.clock.now();
-        let mut slow = Some(start + SLOW);
+        let (mut slow, mut progress) = (Some(start + SLOW), start + PROGRESS.0);
         loop {
             for (id, state) in changes
                 .drain(..)
@@ -146,19 +151,35 @@ impl Launch {
             if waiting.is_empty() || give_up.is_some_and(|due| due <= self.clock.now()) {
                 break;
             }
-            match self.next_from_pool(give_up.or(slow)).await? {
+            let next = self.next_from_pool(give_up.or(Some(progress))).await;
+            let now = self.clock.now();
+            let names = || {
+                let indices: BTreeSet<_> = waiting.values().collect();
+                indices.into_iter().map(|&index| hosts[index].name.clone())
+            };
+            // A job that is ended from outside says what it was waiting for.
+            let is_cut_short = matches!(
+                next.as_ref().map_err(|failures| &failures[..]),
+                Err([Failure::TimeLimit(_)
+                    | Failure::Signalled {
+                        signal: libc::SIGTERM,
+                        ..
+                    }])
+            );
+            if slow
+                .take_if(|due| *due <= now || is_cut_short && now >= start + PROGRESS.0)
+                .is_some()
+            {
+                let (hosts, waited) = (names().collect(), now - start);
+                self.events
+                    .post(Event::Notice(Notice::SlowHosts { hosts, waited }));
+            }
+            match next? {
                 Some(FromPool::Changed(id, state)) => changes.push((id, state)),
                 None if give_up.is_none() => {
-                    let indices: BTreeSet<_> = waiting.values().collect();
-                    let hosts = indices
-                        .into_iter()
-                        .map(|&index| hosts[index].name.clone())
-                        .collect();
-                    self.events.post(Event::Notice(Notice::SlowHosts {
-                        hosts,
-                        waited: SLOW,
-                    }));
-                    slow = None;
+                    let (answered, waiting) = (everyone.len() - waiting.len(), names().collect());
+                    self.events.post(Event::Reaching { answered, waiting });
+                    progress = now + PROGRESS.1;
                 }
                 _ => {}
             }
@@ -265,7 +286,7 @@ impl Launch {
                         drop(done);
                     }
                     Command::Resume => self.seat.send(ToPool::Suspended(false)),
-                    Command::Signal(_) | Command::Delivered(..) | Command::Input(_) => {}
+                    Command::Survey(..) | Command::Signal(_) | Command::Delivered(..) | Command::Input(_) => {}
                 },
                 message = self.seat.receive() => match message {
                     Some(FromPool::Terminate(signal)) => break Failure::Signalled { signal, host: None },

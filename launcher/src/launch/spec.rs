@@ -40,7 +40,7 @@ pub(crate) fn check_placement(job: &Job, placement: &Placement) -> Result<(), Fa
 }
 
 /// Refuses what cannot run, before its hosts are contacted.
-pub(super) fn check(job: &Job, placement: &Placement) -> Result<(), Failure> {
+pub(crate) fn check(job: &Job, placement: &Placement) -> Result<(), Failure> {
     check_placement(job, placement)?;
     let mut loads = placement.hosts.iter().zip(placement.ranks_by_host());
     match loads.find(|(_, ranks)| *ranks > MAX_RANKS_PER_HOST) {

@@ -59,6 +59,7 @@ pub(super) async fn run(launch: Launch, sites: Sites) -> Result<Outcome, Failure
         time_limit: job.time_limit,
         abort_on_failure: job.abort_on_failure,
     });
+    control.watch_for_stalls(job.stall_timeout, crate::environment::withheld(job, &spec));
     launch.events.post(Event::Placed(sites.placement.clone()));
     control.start_world(spec);
     let spawner = Spawner::new(sites.placement.clone(), control.spec(0));
@@ -198,6 +199,7 @@ impl Supervisor {
                 self.stopping = Some((done, now + STOP_PATIENCE));
                 self.control.stop();
             }
+            Command::Survey(depth, answer) => self.control.survey(depth, answer, now),
             Command::Resume => {
                 self.launch.seat.send(ToPool::Suspended(false));
                 self.control.signal(libc::SIGCONT);

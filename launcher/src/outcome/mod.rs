@@ -67,6 +67,13 @@ pub enum Failure {
         /// Why.
         trouble: Trouble,
     },
+    /// Hosts failed their check, and the job cannot run without them.
+    BadHosts {
+        /// What was found.
+        check: crate::Check,
+        /// Why the other hosts will not do.
+        why: String,
+    },
     /// These ranks failed alike. A status of 0 is a failure when it leaves the others waiting.
     Ranks {
         /// Their world.
@@ -140,6 +147,7 @@ impl Failure {
                 ..
             } => 126,
             Self::Unreachable { .. }
+            | Self::BadHosts { .. }
             | Self::HostLost { .. }
             | Self::Host { .. }
             | Self::System { .. } => OWN_FAILURE,

@@ -33,6 +33,10 @@ impl Display for Failure {
             Self::Host { hosts, trouble } => {
                 write!(f, "on {}: {trouble}{}", fold(hosts), host_remedy(trouble))
             }
+            Self::BadHosts { check, why } => {
+                let (hosts, problems) = (fold(check.failed()), check.problems().join("; "));
+                write!(f, "cannot run without {hosts}, since {why} ({problems})")
+            }
             Self::Ranks {
                 world,
                 ranks,
@@ -61,6 +65,13 @@ impl Display for Failure {
                 })?;
                 if let Some(Clue::Loader(said)) = clue {
                     write!(f, ", because the loader could not start it: \"{said}\"")?;
+                }
+                if let Some(Clue::OutOfMemory { limit }) = clue {
+                    f.write_str(", because it ran out of memory and the OOM killer ended it")?;
+                    if let Some((cgroup, bytes)) = limit {
+                        let size = crate::survey::bytes_in_words(*bytes);
+                        write!(f, ": cgroup {cgroup} allows {size}")?;
+                    }
                 }
                 f.write_str(if *ended_job { "; ending the job" } else { "" })
             }

@@ -103,10 +103,10 @@ impl Sink {
 
     /// Queues bytes of your own behind the output so far. The result tells when they are written;
     /// they are written whether or not it is awaited.
-    pub fn write(
+    pub fn write<B: Into<Bytes>>(
         &self,
-        bytes: impl Into<Bytes>,
-    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        bytes: B,
+    ) -> impl Future<Output = io::Result<()>> + Send + use<B> {
         let (done, result) = tokio::sync::oneshot::channel();
         self.queue(bytes.into(), move |written| {
             let _ = done.send(written);

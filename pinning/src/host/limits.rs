@@ -92,7 +92,7 @@ impl Limits {
 }
 
 /// The names and folders of this process's cgroup and its visible ancestors, nearest first.
-fn lineage(
+pub(super) fn lineage(
     root: &Path,
     memberships: &str,
     mounts: &str,

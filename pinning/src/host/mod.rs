@@ -5,6 +5,7 @@
 
 mod ffi;
 mod hwloc;
+pub(crate) mod inventory;
 mod limits;
 mod machine;
 

@@ -176,6 +176,7 @@ impl Server {
             self.events.push_back(Event::FenceEntered);
         }
         if self.ranks_in_fence == self.ranks.len() {
+            self.fence_has_puts = self.store.has_unsent();
             let chunks = self.store.take_chunks();
             self.events.push_back(Event::Fence { chunks });
         }

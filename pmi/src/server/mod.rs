@@ -88,6 +88,7 @@ pub struct Server {
     node_waiters: HashMap<Vec<u8>, Vec<Caller>>,
     topology: Topology,
     ranks_in_fence: usize,
+    fence_has_puts: bool,
     requests: HashMap<RequestId, (Caller, Asked)>,
     next_request: u64,
     replies: Replies,
@@ -147,6 +148,7 @@ impl Server {
             node_waiters: HashMap::new(),
             topology: Topology::Unknown(Vec::new()),
             ranks_in_fence: 0,
+            fence_has_puts: false,
             requests: HashMap::new(),
             next_request: 0,
             replies: Replies::default(),
@@ -224,7 +226,7 @@ impl Server {
 
     /// Releases the ranks from the fence, once the data of all hosts has been handled.
     pub fn finish_fence(&mut self) {
-        self.ranks_in_fence = 0;
+        (self.ranks_in_fence, self.fence_has_puts) = (0, false);
         for rank in &mut self.ranks {
             let Some((caller, kind)) = rank.fence.take() else {
                 continue;
@@ -260,6 +262,11 @@ impl Server {
     pub fn in_fence(&self, rank: u32) -> bool {
         self.find(rank)
             .is_some_and(|index| self.ranks[index].fence.is_some())
+    }
+
+    /// Whether ranks of this host have put keys that no fence has delivered yet.
+    pub fn has_puts(&self) -> bool {
+        self.fence_has_puts || self.store.has_unsent()
     }
 
     fn find(&self, rank: u32) -> Option<usize> {

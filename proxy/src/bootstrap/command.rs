@@ -99,6 +99,7 @@ async fn spawn(
             directory: None,
             umask: None,
             limits: &[],
+            traceable: false,
             ignored_signals: &IGNORED,
             cpus: None,
             memory: None,

@@ -25,6 +25,8 @@ const PROTOCOL: u32 = digest(&[
     include_bytes!("../wire/mod.rs"),
     include_bytes!("../wire/job.rs"),
     include_bytes!("../wire/report.rs"),
+    include_bytes!("../wire/check.rs"),
+    include_bytes!("../wire/survey.rs"),
     include_bytes!("../wire/tree.rs"),
 ]);
 

@@ -138,6 +138,10 @@ impl Child {
         Ok(Self { pid, status })
     }
 
+    pub(crate) fn pid(&self) -> Pid {
+        self.pid
+    }
+
     fn try_wait(&self) -> Option<Status> {
         if self.status.borrow().is_none() {
             reap(self.pid);

@@ -1,5 +1,6 @@
 //! Processes: starting them, learning of their end, and leaving none behind.
 
+pub(crate) mod capture;
 pub(crate) mod children;
 pub mod keeper;
 pub mod lookup;

@@ -42,6 +42,8 @@ pub(crate) struct Command<'a> {
     pub(crate) cpus: Option<&'a [u64]>,
     /// A mode of `set_mempolicy`, and a bit for each NUMA node.
     pub(crate) memory: Option<(c_int, &'a [u64])>,
+    /// Whether this process's other children, such as a debugger, may trace it under Yama.
+    pub(crate) traceable: bool,
 }
 
 /// The step at which a start failed.
@@ -131,6 +133,10 @@ impl Child<'_> {
                 return Err((Step::SetUp, Errno::ESRCH));
             }
             set_up(libc::setpgid(0, 0))?;
+            if command.traceable {
+                // A kernel without Yama refuses this, and has no need of it.
+                libc::prctl(libc::PR_SET_PTRACER, self.parent as libc::c_ulong, 0, 0, 0);
+            }
             if let Some(directory) = command.directory {
                 set_up(libc::fchdir(directory.as_raw_fd()))?;
             }

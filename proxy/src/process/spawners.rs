@@ -75,9 +75,18 @@ fn serve() {
 
 /// Starts a thread that takes no signals, so that it changes nothing about how its process does.
 pub fn thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    with_stack(256 << 10, name, body)
+}
+
+/// As [`thread`], with the stack that a C library such as a GPU driver's may count on.
+pub(crate) fn deep_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    with_stack(8 << 20, name, body)
+}
+
+fn with_stack(size: usize, name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let builder = std::thread::Builder::new().name(name.into());
-    let started = builder.stack_size(256 << 10).spawn(body);
+    let started = builder.stack_size(size).spawn(body);
     before.thread_set_mask()?;
     started.map(drop)
 }

@@ -81,22 +81,23 @@ fn own_children(of_all_threads: bool) -> impl Iterator<Item = Pid> {
         true => numbered_entries("/proc/self/task"),
         false => vec![getpid().as_raw()],
     };
-    let list = |thread| fs::read_to_string(format!("/proc/self/task/{thread}/children")).ok();
-    let candidates = match threads
-        .iter()
-        .filter_map(list)
-        .reduce(|all, more| all + &more)
-    {
-        Some(list) => list.split(' ').filter_map(|pid| pid.parse().ok()).collect(),
-        // A kernel built without CONFIG_PROC_CHILDREN.
-        None => numbered_entries("/proc"),
-    };
+    let candidates = children_of("self", &threads).unwrap_or_else(|| numbered_entries("/proc"));
     let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     let is_ours = move |&pid: &Pid| waitid(Id::Pid(pid), peek) != Err(nix::Error::ECHILD);
     candidates.into_iter().map(Pid::from_raw).filter(is_ours)
 }
 
-fn numbered_entries(directory: &str) -> Vec<i32> {
+/// The children of these threads of a process. `None` on a kernel without CONFIG_PROC_CHILDREN.
+pub(crate) fn children_of(process: impl std::fmt::Display, threads: &[i32]) -> Option<Vec<i32>> {
+    let list = |thread| fs::read_to_string(format!("/proc/{process}/task/{thread}/children")).ok();
+    let all = threads
+        .iter()
+        .filter_map(list)
+        .reduce(|all, more| all + &more)?;
+    Some(all.split(' ').filter_map(|pid| pid.parse().ok()).collect())
+}
+
+pub(crate) fn numbered_entries(directory: &str) -> Vec<i32> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())

@@ -148,19 +148,7 @@ impl Batch {
             .as_deref()
             .map(open_directory)
             .transpose()?;
-        let path = env
-            .get(OsStr::new("PATH"))
-            .map_or(lookup::DEFAULT_PATH.as_ref(), OsString::as_os_str);
-        let places = program
-            .search
-            .iter()
-            .cloned()
-            .chain(std::env::split_paths(path));
-        let base = program.directory.as_deref().unwrap_or(Path::new("."));
-        let found = lookup::find_program(&program.name, places.chain([PathBuf::new()]), base);
-        let path = found.ok_or_else(|| Trouble::NotFound {
-            program: program.name.clone().into(),
-        })?;
+        let path = locate(program, &env)?;
 
         for (name, _) in self.rank_variables(0) {
             env.remove(OsStr::new(name));
@@ -249,6 +237,7 @@ impl Batch {
                 .map(|fd| -> BorrowedFd<'_> { fd.as_fd() }),
             umask: Some(self.spec.inheritance.umask),
             limits: &self.limits,
+            traceable: true,
             ignored_signals: &self.spec.inheritance.ignored_signals,
             cpus: plan
                 .and_then(|plan| plan.cpus.as_ref())
@@ -290,7 +279,24 @@ impl Batch {
     }
 }
 
-fn open_directory(path: &Path) -> Result<OwnedFd, Trouble> {
+/// Finds a program's file, as a rank with these variables would.
+pub(super) fn locate(program: &ProgramSpec, env: &Variables) -> Result<PathBuf, Trouble> {
+    let path = env
+        .get(OsStr::new("PATH"))
+        .map_or(lookup::DEFAULT_PATH.as_ref(), OsString::as_os_str);
+    let places = program
+        .search
+        .iter()
+        .cloned()
+        .chain(std::env::split_paths(path));
+    let base = program.directory.as_deref().unwrap_or(Path::new("."));
+    let found = lookup::find_program(&program.name, places.chain([PathBuf::new()]), base);
+    found.ok_or_else(|| Trouble::NotFound {
+        program: program.name.clone().into(),
+    })
+}
+
+pub(super) fn open_directory(path: &Path) -> Result<OwnedFd, Trouble> {
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
     let opened =
         open(path, flags, Mode::empty()).and_then(|fd| access(path, AccessFlags::X_OK).and(Ok(fd)));

@@ -3,6 +3,7 @@
 //! It reports what happens and does as it is told; the launcher decides how a job ends. It is done
 //! when no process of the job is left here and all output is sent, and then says so last of all.
 
+mod watch;
 mod wireup;
 
 use std::os::fd::OwnedFd;
@@ -21,6 +22,7 @@ use super::leftovers::{JOB_VARIABLE, Leftovers};
 use super::output::Outputs;
 use super::pmi::Pmi;
 use super::roster::Roster;
+use super::survey::Lookout;
 use super::{Reporter, stdin};
 use crate::clock;
 use crate::mailbox::{Inbox, Mailbox, mailbox};
@@ -81,6 +83,7 @@ struct Job {
     outputs: Outputs,
     pmi: Pmi,
     pmix: pmix::World,
+    lookout: Lookout,
     stdin: Mailbox<Bytes>,
     stdin_pending: Option<(Vec<OwnedFd>, Inbox<Bytes>)>,
     /// Tasks that end with the job.
@@ -181,6 +184,7 @@ impl Job {
             look_pause: LOOK_PAUSES.0,
             kill_deadline: None,
             had_trouble: false,
+            lookout: Lookout::new(reporter.clone()),
             reporter,
             roster,
             outputs,
@@ -202,6 +206,7 @@ impl Job {
                 ready = self.pmi.ready() => (self.pmi.serve(ready), true),
                 event = self.pmix.next() => (self.handle_pmix_event(event), false),
                 ready = self.outputs.ready() => (self.outputs.serve(ready), true),
+                () = self.lookout.round_due() => (self.round(), false),
                 () = clock::at(self.next_look) => (self.look(), false),
             };
             self.pass_on_pmi_events();
@@ -223,6 +228,7 @@ impl Job {
     fn handle_order(&mut self, order: Order) -> Result<(), Trouble> {
         match order {
             Order::Credit(stream, amount) => self.outputs.refund(stream, amount),
+            Order::Survey(id, depth) => self.survey(id, depth),
             Order::Stdin(bytes) => self.stdin.post(bytes),
             Order::Fence(piece) => return self.handle_fence(piece),
             Order::Pmix(message) => self.pmix.handle_launcher(*message),
@@ -337,6 +343,7 @@ impl Job {
     }
 
     fn handle_exit(&mut self, index: usize, status: Status, usage: Usage) -> Result<(), Trouble> {
+        self.explain_exit(self.roster.ranks[index], status);
         if self.roster.ranks[index].pid.take().is_none() {
             self.early_exits.push((index, status, usage));
             return Ok(());

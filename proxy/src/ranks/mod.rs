@@ -4,6 +4,7 @@
 //! child: orders go in, and reports come out.
 
 mod batch;
+mod check;
 mod environment;
 mod job;
 mod leftovers;
@@ -12,6 +13,7 @@ mod pmi;
 mod poller;
 mod roster;
 mod stdin;
+mod survey;
 mod topology;
 
 use std::collections::HashMap;
@@ -110,6 +112,11 @@ impl Host {
                     reporter,
                 };
                 tokio::spawn(job::run(start, inbox));
+            }
+            Task::Check(spec) => {
+                let (orders, inbox) = mailbox();
+                self.jobs.insert(job, orders);
+                tokio::spawn(check::run(spec, self.target.local, reporter, inbox));
             }
             Task::CountCores(request) => {
                 match rankrun_pinning::usable_cores(&request) {

@@ -96,4 +96,9 @@ pub enum Clue {
     Loader(String),
     /// The MPI library found its inherited PMI socket closed.
     PmiSocketClosed,
+    /// The kernel's OOM killer ended it.
+    OutOfMemory {
+        /// The cgroup with the tightest limit on its memory, and that limit in bytes.
+        limit: Option<(String, u64)>,
+    },
 }

@@ -4,9 +4,11 @@
 //! messages. Output and standard input are paid for with credit; everything else is exempt, and is
 //! bounded by the number of ranks.
 
+mod check;
 pub mod codec;
 mod job;
 mod report;
+mod survey;
 mod tree;
 
 use std::sync::Arc;
@@ -14,8 +16,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use check::*;
 pub use job::*;
 pub use report::*;
+pub use survey::*;
 pub use tree::*;
 
 pub use crate::terms::*;
@@ -127,6 +131,8 @@ pub enum Order {
     End(Ending),
     /// Bytes for the ranks that read standard input. None at all means end-of-file.
     Stdin(#[serde(skip)] Bytes),
+    /// Asks what the ranks are doing. Answered with a [`Report::Survey`] of this number.
+    Survey(u32, Depth),
     /// Allows this much more output.
     Credit(Stream, u32),
     /// The answer to a [`Report::Request`].
@@ -140,6 +146,8 @@ pub enum Order {
 pub enum Task {
     /// Run ranks.
     Run(Arc<JobSpec>),
+    /// Answer with [`Report::Checked`].
+    Check(Arc<CheckSpec>),
     /// Answer with [`Report::Cores`].
     CountCores(Arc<rankrun_pinning::Request>),
 }

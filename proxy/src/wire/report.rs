@@ -70,6 +70,12 @@ pub enum Report {
     Signalled(HostId, i32),
     /// The names of leftover processes that this host killed when their time ran out.
     Killed(HostId, Vec<String>),
+    /// What this host's ranks are doing.
+    Survey(HostId, super::HostSurvey),
+    /// What a rank that has just failed was doing when it was last looked at.
+    LastSeen(HostId, Box<super::RankView>),
+    /// What this host found when it was checked.
+    Checked(HostId, super::Findings),
     /// The ranks are stopped.
     Stopped,
     /// No rank runs any more, and none will start.

@@ -2,21 +2,24 @@
 
 mod args;
 mod events;
+mod narrator;
 mod pool;
 mod preview;
 mod signals;
 mod singleton;
+mod status;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use rankrun::{BAD_USAGE, Event, Failure, LocalProxy, OWN_FAILURE, Sink};
+use rankrun::{BAD_USAGE, Event, LocalProxy, OWN_FAILURE, Sink};
 use tracing::Level;
 
 use self::args::{Format, Invocation, Launch};
 use self::events::EventFile;
+use self::narrator::Narrator;
 use self::signals::Signals;
 use self::singleton::Singleton;
 
@@ -40,6 +43,9 @@ fn main() -> ExitCode {
         .transpose();
     let result = match args::parse(words) {
         Ok(Invocation::Launch(launch)) => local_proxy.and_then(|proxy| start(*launch, proxy)),
+        Ok(Invocation::Status(request)) => {
+            runtime().and_then(|on| on.block_on(status::show(&request)))
+        }
         Ok(Invocation::Print(text)) => io::stdout().write_all(&text).map(|()| 0),
         Err(error) => Ok(complain(error, BAD_USAGE)),
     };
@@ -83,6 +89,7 @@ fn start(mut launch: Launch, local_proxy: Option<LocalProxy>) -> io::Result<u8> 
     let runtime = runtime()?;
     match launch.dry_run {
         Some(format) => runtime.block_on(dry_run(&launch, format)),
+        None if launch.check => runtime.block_on(check(&launch)),
         None => runtime.block_on(run(&launch)),
     }
 }
@@ -91,6 +98,13 @@ fn runtime() -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
+}
+
+async fn check(launch: &Launch) -> io::Result<u8> {
+    match launch.job.check().await {
+        Ok(check) => write!(io::stdout(), "{check}").map(|()| u8::from(!check.passed())),
+        Err(failure) => Ok(complain(&failure, failure.code())),
+    }
 }
 
 async fn dry_run(launch: &Launch, format: Format) -> io::Result<u8> {
@@ -109,7 +123,8 @@ async fn run(launch: &Launch) -> io::Result<u8> {
     let signals = Signals::block(&launch.job)?;
     let mut job = launch.job.spawn();
     tokio::spawn(signals.relay(job.controller()));
-    // Messages queue behind the ranks' output, and so never land inside one of its lines.
+    tokio::spawn(status::serve(&launch.job, job.controller()));
+    let mut narrator = Narrator::new(launch.job.grace_period(), launch.summary);
     let mut last_message = None;
     while let Some(event) = job.next_event().await {
         if let Some(file) = &mut event_file {
@@ -118,18 +133,10 @@ async fn run(launch: &Launch) -> io::Result<u8> {
                 continue;
             }
         }
-        let text = match event {
-            Event::Placed(placement) if launch.print_rank_map => {
-                drop(Sink::stdout().write(preview::rank_map(&placement)));
-                continue;
-            }
-            // As for any command in a pipeline, this is an ordinary way to end.
-            Event::Failed(Failure::BrokenPipe(_)) => continue,
-            Event::Failed(failure) => message(failure),
-            Event::Notice(notice) => message(notice),
-            _ => continue,
-        };
-        last_message = Some(Sink::stderr().write(text));
+        last_message = narrator.tell(&event).or(last_message);
+        if let (Event::Placed(placement), true) = (&event, launch.print_rank_map) {
+            drop(Sink::stdout().write(preview::rank_map(placement)));
+        }
     }
     if launch.print_rank_map {
         let _ = tokio::time::timeout(LAST_WORDS_TIMEOUT, Sink::stdout().write("")).await;

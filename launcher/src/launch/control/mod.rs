@@ -3,6 +3,7 @@
 //! A job only moves forward through its [`Stage`]s, and each has a deadline or an answer that must
 //! come, so every job ends. Its exit status is that of its first failure.
 
+mod watch;
 mod world;
 
 use std::collections::VecDeque;
@@ -13,6 +14,7 @@ use rankrun_proxy::wire::{
     Clue, Ending, FencePiece, HostId, JobSpec, Order, RankEnd, Report, Status, Task, WaitFor,
 };
 
+use self::watch::Watch;
 pub use self::world::MAX_FENCE_BYTES;
 use self::world::{Verdict, World};
 use crate::outcome::causes::Causes;
@@ -64,6 +66,7 @@ pub(crate) struct Control {
     /// The hosts and the names of leftovers that had to be killed.
     killed: (Vec<String>, Vec<String>),
     told_of_closed_socket: bool,
+    watch: Watch,
     actions: VecDeque<Action>,
 }
 
@@ -78,12 +81,17 @@ impl Control {
             exits: Vec::new(),
             killed: Default::default(),
             told_of_closed_socket: false,
+            watch: Watch::default(),
             actions: VecDeque::new(),
         }
     }
 
     pub(crate) fn poll_action(&mut self) -> Option<Action> {
-        self.actions.pop_front()
+        // A last look at the ranks must reach them ahead of the signal.
+        self.watch
+            .actions
+            .pop_front()
+            .or_else(|| self.actions.pop_front())
     }
 
     /// When [`handle_time`](Self::handle_time) must next be called.
@@ -96,7 +104,10 @@ impl Control {
             Stage::Doomed(due) | Stage::Terminating(_, due) => Some(due),
             Stage::Killing => None,
         };
-        stage.into_iter().chain(self.causes.due()).min()
+        [stage, self.causes.due(), self.watch.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Whether every host has reported the end of every world.
@@ -220,6 +231,7 @@ impl Control {
     }
 
     pub(crate) fn handle_time(&mut self, now: Duration) {
+        self.watch.handle_time(&self.worlds, now);
         let limit = self.rules.time_limit.filter(|&limit| limit <= now);
         match (self.stage, limit) {
             (Stage::Running | Stage::Finishing(_), Some(limit)) => {
@@ -247,6 +259,7 @@ impl Control {
         let Some(world) = self.worlds.get_mut(number as usize) else {
             return;
         };
+        self.watch.observe(number, world, &report, now);
         let is_running = self.stage == Stage::Running;
         match report {
             Report::Prepared(..) => {
@@ -419,6 +432,8 @@ impl Control {
         self.was_told_to_end = true;
         match self.stage {
             Stage::Running | Stage::Doomed(_) => {
+                self.watch
+                    .handle_ending(&self.worlds, &failure, signal, now);
                 self.causes.add(failure, now);
                 self.stage = Stage::Terminating(signal, now.saturating_add(self.rules.grace));
                 self.order_all(&Order::Terminate(signal));
@@ -454,6 +469,7 @@ impl Control {
     }
 
     fn kill(&mut self, ending: Ending) {
+        self.watch.stop_waiting_for_stalls();
         if std::mem::replace(&mut self.stage, Stage::Killing) != Stage::Killing {
             self.order_all(&Order::End(ending));
         }

@@ -243,7 +243,7 @@ impl Host {
                     code,
                     message,
                 }),
-                Event::FenceEntered { .. } => self.reports.push_back(Report::Waiting),
+                Event::FenceEntered => self.reports.push_back(Report::Waiting),
                 Event::Fence { chunks } => self
                     .reports
                     .extend(FencePiece::from_chunks(chunks).map(Report::Fence)),

@@ -86,6 +86,7 @@ impl Job {
         match event {
             Event::Init { rank } => {
                 self.set_phase(rank, Phase::Initialized);
+                self.lookout.handle_init();
                 self.reporter.send(Report::UsesPmi);
             }
             Event::Finalize { rank } => self.set_phase(rank, Phase::Finalized),

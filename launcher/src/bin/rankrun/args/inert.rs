@@ -15,7 +15,7 @@ const SILENT: &str = "\
 /// Each group of names, with what to do instead.
 const NOTICED: &[(&str, &str)] = &[
     (
-        "check_mpi check-mpi check",
+        "check_mpi check-mpi",
         "preload the checking library with -genv LD_PRELOAD libVTmc.so",
     ),
     (

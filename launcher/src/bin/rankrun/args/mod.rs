@@ -17,6 +17,7 @@ mod placement;
 mod streams;
 mod table;
 mod values;
+mod watch;
 mod words;
 
 use std::ffi::OsString;
@@ -26,6 +27,7 @@ use rankrun::Job;
 use part::Part;
 use table::{Group, Table, Word};
 use values::Variables;
+pub(crate) use watch::StatusRequest;
 use words::Section;
 
 /// What the command line asks for.
@@ -33,6 +35,7 @@ pub(crate) enum Invocation {
     /// Text for standard output, such as the help.
     Print(Vec<u8>),
     Launch(Box<Launch>),
+    Status(StatusRequest),
 }
 
 /// A job, and what to show about it.
@@ -42,6 +45,8 @@ pub(crate) struct Launch {
     pub(crate) notices: Vec<String>,
     pub(crate) dry_run: Option<Format>,
     pub(crate) print_rank_map: bool,
+    pub(crate) check: bool,
+    pub(crate) summary: bool,
     /// Where the job's events go.
     pub(crate) events: Option<std::path::PathBuf>,
     /// If set, the job only names the hosts of this pool.
@@ -89,10 +94,15 @@ impl From<rankrun::hosts::Error> for UsageError {
 pub(crate) fn parse(typed: impl IntoIterator<Item = OsString>) -> Result<Invocation, UsageError> {
     let mut table = Table::default();
     let mut words = Vec::new();
-    let sections = words::split(&mut table, typed, &mut words)?;
+    let mut sections = words::split(&mut table, typed, &mut words)?;
     if let Some(document) = table.read::<modes::Flags>(Group::Modes, &words)?.document() {
         return Ok(Invocation::Print(document.render()));
     }
+    let watch: watch::Flags = table.read(Group::Watch, &words)?;
+    if let Some(request) = watch.status(&sections, words.len())? {
+        return Ok(Invocation::Status(request));
+    }
+    watch.excuse_program(&mut sections);
     let script = table
         .read::<embedding::Flags>(Group::Embedding, &words)?
         .script(&sections, &words)?;
@@ -180,7 +190,12 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
             .launcher(&environment, &variables)?,
     );
 
+    let watch: watch::Flags = table.read(Group::Watch, words)?;
+    watch.apply(&mut job, &variables)?;
     let modes: modes::Flags = table.read(Group::Modes, words)?;
+    if watch.check && modes.dry_run {
+        return Err(UsageError("give --check or --dry-run, not both".into()));
+    }
     let format = if modes.json {
         Format::Json
     } else {
@@ -190,6 +205,8 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
         job,
         notices,
         dry_run: modes.dry_run.then_some(format),
+        check: watch.check,
+        summary: watch.summary,
         print_rank_map: modes.print_rank_map,
         events: None,
         pool: None,

@@ -23,6 +23,7 @@ pub(super) enum Group {
     Endings,
     Embedding,
     Modes,
+    Watch,
     Inert,
 }
 
@@ -38,6 +39,7 @@ const GROUPS: &[(Group, AddFlags)] = &[
     (Group::Endings, endings::Flags::augment_args),
     (Group::Embedding, super::embedding::Flags::augment_args),
     (Group::Modes, modes::Flags::augment_args),
+    (Group::Watch, super::watch::Flags::augment_args),
     (Group::Inert, inert::add_flags),
 ];
 

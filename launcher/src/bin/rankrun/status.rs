@@ -1,0 +1,135 @@
+//! `--status`: how one `rankrun` finds the others on its host, and asks what their ranks are doing.
+//!
+//! Each job listens on an abstract socket that admits only its user, and that the kernel removes
+//! with the process. The question is one byte and the answer is text, so versions need not match.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::time::Duration;
+
+use rankrun::private_socket::{self, Listener};
+use rankrun::{Controller, Job};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use crate::args::StatusRequest;
+
+/// How many askers a job serves at once.
+const MAX_ASKERS: usize = 4;
+const MAX_ANSWER: u64 = 64 << 20;
+/// How long a launcher may take to answer without stacks and with them. Both are longer than it
+/// waits for its hosts.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(130)];
+
+fn prefix() -> String {
+    format!("rankrun/{}/job/", nix::unistd::geteuid())
+}
+
+/// Answers for `job` for as long as it is polled. If it cannot listen, the job runs unlisted.
+pub(crate) fn serve(
+    job: &Job,
+    controller: Controller,
+) -> impl Future<Output = io::Result<()>> + use<> {
+    // Launchers in containers may share a process id, and no other user can take this name first.
+    let pid = std::process::id();
+    let listener = Listener::bind(&format!(
+        "{}{pid}/{:x}",
+        prefix(),
+        RandomState::new().hash_one(pid)
+    ));
+    let names = job
+        .programs()
+        .iter()
+        .map(|program| program.name().to_string_lossy());
+    let programs = names.collect::<Vec<_>>().join(" : ");
+    async move {
+        let (listener, mut askers) = (listener?, JoinSet::new());
+        loop {
+            let stream = listener.accept().await;
+            askers.spawn(timeout(
+                PATIENCE[1],
+                answer(stream, programs.clone(), controller.clone()),
+            ));
+            if askers.len() >= MAX_ASKERS {
+                askers.join_next().await;
+            }
+        }
+    }
+}
+
+async fn answer(mut stream: UnixStream, programs: String, job: Controller) -> io::Result<()> {
+    let survey = match timeout(PATIENCE[0], stream.read_u8()).await?? {
+        0 => job.survey().await,
+        1 => job.survey_with_stacks().await,
+        _ => return Ok(()),
+    };
+    let programs = programs.escape_debug();
+    let text = match survey {
+        Some(survey) => {
+            let (seconds, ranks) = (survey.elapsed.as_secs(), survey.ranks.len());
+            let plural = if ranks == 1 { "" } else { "s" };
+            format!("{programs}, up {seconds} s, {ranks} rank{plural}\n{survey}")
+        }
+        None => format!("{programs}, waiting for its hosts\n"),
+    };
+    stream.write_all(text.as_bytes()).await
+}
+
+/// Prints the jobs that `request` names, and gives the exit status.
+pub(crate) async fn show(request: &StatusRequest) -> io::Result<u8> {
+    let (sockets, prefix) = (std::fs::read("/proc/net/unix")?, prefix());
+    let sockets = String::from_utf8_lossy(&sockets);
+    let launchers = sockets.lines().filter_map(|line| {
+        let name = line.rsplit_once(" @")?.1;
+        let pid: u32 = name
+            .strip_prefix(&prefix)?
+            .split_once('/')?
+            .0
+            .parse()
+            .ok()?;
+        (request.pids.is_empty() || request.pids.contains(&pid)).then(|| (pid, name.to_owned()))
+    });
+    let stacks = request.stacks;
+    let start = |(pid, name)| (pid, tokio::spawn(ask(name, stacks)));
+    let asked: Vec<_> = launchers
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .map(start)
+        .collect();
+    let mut shown = Vec::new();
+    for (pid, answer) in asked {
+        if let Some(text) = answer.await? {
+            let gap = if shown.is_empty() { "" } else { "\n" };
+            write!(io::stdout(), "{gap}rankrun {pid}: {text}")?;
+            shown.push(pid);
+        }
+    }
+    Ok(match request.pids.iter().find(|pid| !shown.contains(pid)) {
+        Some(pid) => crate::complain(
+            format!("process {pid} is not a rankrun of yours that runs a job"),
+            1,
+        ),
+        None if shown.is_empty() => {
+            crate::complain("you have no job that was launched from this host", 0)
+        }
+        None => 0,
+    })
+}
+
+/// `None` if the job has ended meanwhile, or the socket is another user's.
+async fn ask(name: String, stacks: bool) -> Option<String> {
+    let exchange = async {
+        let mut stream = private_socket::connect(&name).await?;
+        stream.write_u8(stacks.into()).await?;
+        let mut text = String::new();
+        stream.take(MAX_ANSWER).read_to_string(&mut text).await?;
+        io::Result::Ok(text)
+    };
+    match timeout(PATIENCE[usize::from(stacks)], exchange).await {
+        Ok(text) => text.ok().filter(|text| !text.is_empty()),
+        Err(_) => Some("no answer; it may be stopped\n".into()),
+    }
+}

@@ -1,0 +1,165 @@
+//! Visits a job's hosts before it runs, to find those that cannot run it or differ from the rest.
+
+mod report;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rankrun_proxy::wire::{Aspect, CheckSpec, Finding, Findings, Report, Task};
+
+pub use self::report::{Check, HostCheck};
+use crate::hosts::{Entry, key};
+use crate::launch::prepare::{Failures, Patience, Sites};
+use crate::launch::{Launch, spec};
+use crate::placement::{Host, Placement, Run};
+use crate::{Event, Failure, Job, Notice};
+
+/// Clocks that are closer than this count as the same. It is far above a message's time in flight.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
+
+impl Job {
+    /// Visits all the job's hosts at once, and starts no rank.
+    ///
+    /// A program with an empty name is not looked for, so `Job::new("")` checks only the hosts.
+    pub async fn check(&self) -> Result<Check, Failure> {
+        let visit = Launch::aside(self.clone(), async |launch| launch.check().await);
+        Ok(visit.await?.0)
+    }
+}
+
+impl Launch {
+    /// What was found, and where the ranks would run if all hosts were well.
+    async fn check(&mut self) -> Result<(Check, Placement), Failures> {
+        let request = self.placement_request();
+        let hosts = match &self.job.placement {
+            Some(placement) => placement.hosts.clone(),
+            None => request.hosts().map_err(|error| vec![error.into()])?,
+        };
+        let reached = self.reach(&hosts, |_| true, Patience::UntilAll).await?;
+        let cores = self.count_cores(&hosts, &reached.answers).await?.answers;
+        let planned = match self.job.placement.clone() {
+            Some(placement) => placement,
+            None => {
+                let cores: Vec<_> = cores.iter().map(|cores| cores.unwrap_or(1)).collect();
+                request.place(&cores).map_err(|error| vec![error.into()])?
+            }
+        };
+        spec::check(&self.job, &planned).map_err(|failure| vec![failure])?;
+
+        // A host without ranks is checked too: it may have to stand in for a bad one.
+        let mut placement = planned.clone();
+        let idle = (0..)
+            .zip(planned.ranks_by_host())
+            .filter(|(_, ranks)| *ranks == 0);
+        let stand_in = |(host, _)| Run {
+            host,
+            part: 0,
+            count: 1,
+        };
+        placement.runs.extend(idle.map(stand_in));
+        let sites = Sites {
+            placement: Arc::new(placement),
+            by_host: reached.answers,
+        };
+        let task = Task::Check(Arc::new(CheckSpec {
+            job: spec::build(&self.job, &sites).map_err(|failure| vec![failure])?,
+            health_command: self.job.health_command.clone(),
+        }));
+        let pick = |report| match report {
+            Report::Checked(host, found) => Some((host, with_clock(found))),
+            _ => None,
+        };
+        let found = self.ask(&hosts, &sites.by_host, task, &[], pick).await?;
+
+        let failures = [reached.failures, found.failures].concat();
+        let checked = hosts.into_iter().zip(cores).zip(found.answers);
+        let hosts = checked.map(|((host, cores), findings)| HostCheck {
+            findings: findings.unwrap_or_else(|| vec![unreachable(&host, &failures)]),
+            name: host.name,
+            cores,
+        });
+        Ok((
+            Check {
+                hosts: hosts.collect(),
+            },
+            planned,
+        ))
+    }
+
+    /// Leaves the hosts that fail a check out of the job, if its ranks fit on the others.
+    pub(crate) async fn skip_bad_hosts(&mut self) -> Result<(), Failures> {
+        let (check, planned) = self.check().await?;
+        if check.passed() {
+            return Ok(());
+        }
+        let bad = check.hosts.iter().filter(|host| !host.passed());
+        for entry in bad.filter_map(|host| Entry::new(&host.name).ok()) {
+            self.job.exclude.push(entry);
+        }
+        match self.misfit(&check, &planned) {
+            None => {
+                self.events.post(Event::Notice(Notice::SkippedHosts(check)));
+                Ok(())
+            }
+            Some(why) => Err(vec![Failure::BadHosts { check, why }]),
+        }
+    }
+
+    /// Why the job cannot do without its bad hosts. No host may get more ranks than it has slots
+    /// (or, without a count, cores), unless it was to have that many anyway.
+    fn misfit(&mut self, check: &Check, planned: &Placement) -> Option<String> {
+        if self.job.placement.is_some() {
+            return Some("the job's placement is fixed".into());
+        }
+        let all = check.hosts.iter().zip(planned.ranks_by_host());
+        let good: std::collections::HashMap<_, _> = all
+            .filter(|(host, _)| host.passed())
+            .map(|(host, ranks)| (key(&host.name), (host.cores.unwrap_or(1), ranks)))
+            .collect();
+        let known = |host: &Host| good.get(&key(&host.name)).copied().unwrap_or((1, 0));
+        let request = self.placement_request();
+        let placed = request.hosts().and_then(|hosts| {
+            request.place(&hosts.iter().map(|host| known(host).0).collect::<Vec<_>>())
+        });
+        let Ok(placed) = placed else {
+            return Some("no host is left for its ranks".into());
+        };
+        let mut loads = placed.hosts.iter().zip(placed.ranks_by_host());
+        loads.find_map(|(host, ranks)| {
+            let (cores, before) = known(host);
+            let room = host.slots.unwrap_or(cores).max(before);
+            let name = &host.name;
+            (ranks > room)
+                .then(|| format!("{name} would get {ranks} ranks, and has room for {room}"))
+        })
+    }
+}
+
+/// Call it as the answer arrives.
+fn with_clock(Findings { clock, findings }: Findings) -> Vec<Finding> {
+    let (offset, side) = match clock.duration_since(SystemTime::now()) {
+        Ok(ahead) => (ahead, "ahead"),
+        Err(behind) => (behind.duration(), "behind"),
+    };
+    let clock = match offset < CLOCK_TOLERANCE {
+        true => "ok".into(),
+        false => format!("{:.0} s {side}", offset.as_secs_f64()),
+    };
+    let own = [(Aspect::Reachable, "yes".into()), (Aspect::Clock, clock)];
+    let own = own.map(|(aspect, value)| Finding::new(aspect, Ok(value)));
+    own.into_iter().chain(findings).collect()
+}
+
+fn unreachable(host: &Host, failures: &[Failure]) -> Finding {
+    let cause = failures.iter().find_map(|failure| match failure {
+        Failure::Unreachable { hosts, cause } | Failure::HostLost { hosts, cause } => {
+            hosts.contains(&host.name).then_some(cause)
+        }
+        _ => None,
+    });
+    let why = cause.map_or(
+        "the host that started its proxy was lost".into(),
+        ToString::to_string,
+    );
+    Finding::new(Aspect::Reachable, Err(why))
+}

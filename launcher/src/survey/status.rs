@@ -1,0 +1,94 @@
+//! A survey as a table, in which like ranks share a row.
+
+use std::fmt::{self, Display, Formatter};
+
+use rankrun_pinning::CpuSet;
+
+use super::{
+    Group, RankStatus, Survey, activity_in_words, bytes_in_words, phase_in_words, stacks, table,
+};
+use crate::hosts::fold;
+
+const HEADINGS: [&str; 9] = [
+    "RANK", "HOST", "PID", "PROGRAM", "STATE", "PMI", "CPUS", "CPU", "MEMORY",
+];
+/// How many rows a table may have before its ranks are folded further.
+const ROWS: usize = 24;
+/// How many process ids or CPU lists one cell holds.
+const LISTED: usize = 4;
+
+impl Display for Survey {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if !self.ranks.is_empty() {
+            let headings = HEADINGS.map(String::from).into();
+            let groups = self.folded();
+            let rows = [headings].into_iter().chain(groups.iter().map(row));
+            table::write(f, &rows.collect::<Vec<_>>())?;
+        }
+        if !self.silent.is_empty() {
+            writeln!(f, "no answer from {}", fold(&self.silent))?;
+        }
+        stacks::write(f, &self.ranks)
+    }
+}
+
+impl Survey {
+    /// Like ranks are folded within each host, or across hosts if that leaves too many rows.
+    fn folded(&self) -> Vec<Group<'_>> {
+        fn likeness(rank: &RankStatus) -> impl Ord + '_ {
+            let process = &rank.view.process;
+            (&process.name, process.activity, phase_in_words(&rank.view))
+        }
+        let by_host_and_cpus = Group::by(&self.ranks, |rank| {
+            (&rank.host, &rank.view.process.cpus, likeness(rank))
+        });
+        let by_host = || Group::by(&self.ranks, |rank| (&rank.host, likeness(rank)));
+        let fits = |groups: &Vec<Group<'_>>| groups.len() <= ROWS;
+        Some(by_host_and_cpus)
+            .filter(fits)
+            .or_else(|| Some(by_host()).filter(fits))
+            .unwrap_or_else(|| Group::by(&self.ranks, likeness))
+    }
+}
+
+fn row(group: &Group<'_>) -> Vec<String> {
+    let view = &group.first().view;
+    let ranks = group.ranks();
+    let processes = || group.0.iter().map(|rank| &rank.view.process);
+    let mut pids: Vec<_> = processes()
+        .take(LISTED)
+        .map(|p| p.pid.to_string())
+        .collect();
+    pids.extend((group.0.len() > LISTED).then(|| "...".into()));
+    let cpus = match processes().all(|process| process.cpus == view.process.cpus) {
+        true => view.process.cpus.clone(),
+        false => {
+            let sets: Vec<CpuSet> = processes().filter_map(|p| p.cpus.parse().ok()).collect();
+            let all: CpuSet = sets.iter().flat_map(CpuSet::iter).collect();
+            let each = group.span(
+                |view| {
+                    view.process
+                        .cpus
+                        .parse()
+                        .map_or(0, |set: CpuSet| set.len() as u64)
+                },
+                |count| count.to_string(),
+            );
+            format!("{each} each of {all}")
+        }
+    };
+    vec![
+        ranks
+            .split_once(' ')
+            .map_or("", |(_, numbers)| numbers)
+            .into(),
+        group.hosts(),
+        pids.join(","),
+        view.process.name.clone(),
+        activity_in_words(view.process.activity).into(),
+        phase_in_words(view).into(),
+        cpus,
+        group.cpu_use(),
+        group.span(|view| view.process.memory, bytes_in_words),
+    ]
+}

@@ -1,0 +1,285 @@
+//! Checks whether this host can run a job, in the surroundings that its ranks would have.
+//!
+//! A sick host is one on which things hang, so every step has a time limit, and none runs on the
+//! dispatcher's thread.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::unistd::{AccessFlags, access};
+use rankrun_pinning::{Error as PinningError, Gpu};
+use tokio::sync::oneshot;
+
+use super::Reporter;
+use super::batch::{locate, open_directory};
+use super::environment::{self, Variables};
+use super::roster::Roster;
+use crate::clock;
+use crate::mailbox::Inbox;
+use crate::process::capture::{Helper, last_line, printable};
+use crate::process::lookup::find_tool;
+use crate::process::spawners;
+use crate::wire::{
+    Aspect, CheckSpec, Finding, Findings, Order, ProgramSpec, Report, Status, Trouble, describe,
+};
+
+/// How long a file server or a GPU driver may take to answer.
+const STEP_TIMEOUT: Duration = Duration::from_secs(20);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(60);
+const OK: &str = "ok";
+
+/// One program that has ranks here, with their variables.
+type Part = (ProgramSpec, Variables);
+
+/// Answers with the findings, unless it is told to end first.
+pub(super) async fn run(
+    spec: Arc<CheckSpec>,
+    on_launchers_host: bool,
+    reporter: Reporter,
+    mut orders: Inbox<Order>,
+) {
+    let called_off = async { while !matches!(orders.recv().await, Some(Order::End(_)) | None) {} };
+    if let Some(roster) = Roster::new(&spec.job, reporter.host) {
+        tokio::select! {
+            findings = examine(&spec, &roster, on_launchers_host) => {
+                let clock = SystemTime::now();
+                reporter.send(Report::Checked(reporter.host, Findings { clock, findings }));
+            }
+            () = called_off => {}
+        }
+    }
+    reporter.send(Report::Done);
+}
+
+async fn examine(spec: &CheckSpec, roster: &Roster, on_launchers_host: bool) -> Vec<Finding> {
+    let is_here = |&(index, _): &(u32, _)| roster.ranks.iter().any(|rank| rank.program == index);
+    let part = |(_, program): (u32, &ProgramSpec)| {
+        let variables = environment::of_program(&spec.job, program, on_launchers_host);
+        (program.clone(), variables)
+    };
+    let parts: Vec<Part> = (0..)
+        .zip(&spec.job.programs)
+        .filter(is_here)
+        .map(part)
+        .collect();
+    let variables = parts.first().map(|part| part.1.clone()).unwrap_or_default();
+    let health = async {
+        let result = health(spec.health_command.as_ref()?, variables.clone()).await;
+        Some(Finding::new(Aspect::Health, result))
+    };
+    let ranks = roster.ranks.iter().map(|rank| rank.number).collect();
+    let (files, hardware, health) = tokio::join!(
+        files(parts),
+        hardware(spec.job.pinning.clone(), ranks, variables.clone()),
+        health
+    );
+    let memlock = match getrlimit(Resource::RLIMIT_MEMLOCK) {
+        Ok((_, RLIM_INFINITY)) => Ok("unlimited".into()),
+        Ok((_, hard)) => Ok(format!("{} KiB", hard / 1024)),
+        Err(errno) => Err(errno.desc().into()),
+    };
+    let memlock = Finding::new(Aspect::Memlock, memlock);
+    let all = files.into_iter().chain(hardware).chain([memlock]);
+    all.chain(health).collect()
+}
+
+/// Runs `step` on a thread, which is left behind if it hangs.
+async fn patiently<T: Send + 'static>(
+    what: &str,
+    step: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    let (done, result) = oneshot::channel();
+    spawners::deep_thread("check", move || drop(done.send(step())))
+        .map_err(|error| format!("cannot start a thread: {}", describe(&error)))?;
+    match clock::within(STEP_TIMEOUT, result).await {
+        Some(Ok(result)) => result,
+        _ => Err(format!(
+            "{what} did not answer within {} s",
+            STEP_TIMEOUT.as_secs()
+        )),
+    }
+}
+
+/// The directories, then the programs, then their libraries, as far as the first problem.
+async fn files(parts: Vec<Part>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut note = |aspect, result: Result<String, String>| {
+        let is_fine = result.is_ok();
+        findings.push(Finding::new(aspect, result));
+        is_fine
+    };
+    let directories: Vec<_> = parts
+        .iter()
+        .filter_map(|part| part.0.directory.clone())
+        .collect();
+    let entered = patiently("the working directory's file system", move || {
+        let entered = directories
+            .iter()
+            .try_for_each(|path| open_directory(path).map(drop));
+        entered
+            .map(|()| OK.into())
+            .map_err(|trouble| trouble.to_string())
+    });
+    let named: Vec<_> = parts
+        .into_iter()
+        .filter(|part| !part.0.name.is_empty())
+        .collect();
+    if !note(Aspect::Directory, entered.await) || named.is_empty() {
+        return findings;
+    }
+    let found = patiently("the program's file system", move || {
+        let found = named.into_iter().map(|part| Ok((runnable(&part)?, part)));
+        found
+            .collect::<Result<Vec<_>, Trouble>>()
+            .map_err(|trouble| trouble.to_string())
+    });
+    let found = found.await;
+    let sizes = found.as_ref().map(|found| {
+        let sizes: Vec<_> = found
+            .iter()
+            .map(|((_, size), _)| size.to_string())
+            .collect();
+        format!("{} bytes", sizes.join("+"))
+    });
+    note(Aspect::Program, sizes.map_err(String::clone));
+    let mut loaded = None;
+    for ((path, _), part) in found.unwrap_or_default() {
+        if loaded.as_ref().is_none_or(Result::is_ok) {
+            loaded = Some(libraries(&path, part).await);
+        }
+    }
+    loaded.map(|result| note(Aspect::Libraries, result));
+    findings
+}
+
+/// The program's file, and its size.
+fn runnable((program, variables): &Part) -> Result<(PathBuf, u64), Trouble> {
+    let path = locate(program, variables)?;
+    let size = path.metadata().and_then(|file| {
+        access(&path, AccessFlags::X_OK)?;
+        file.is_file()
+            .then_some(file.len())
+            .ok_or(nix::Error::EACCES.into())
+    });
+    match size {
+        Ok(size) => Ok((path, size)),
+        Err(error) => Err(Trouble::NotExecutable {
+            program: path,
+            error: describe(&error),
+        }),
+    }
+}
+
+async fn libraries(path: &Path, (program, variables): Part) -> Result<String, String> {
+    let Some(ldd) = find_tool("ldd") else {
+        return Ok("no ldd".into());
+    };
+    let mut helper = Helper::new(&ldd, [path]);
+    helper.variables = variables.into_iter().collect();
+    helper.variables.retain(|(name, _)| name != "LC_ALL");
+    helper.variables.push(("LC_ALL".into(), "C".into()));
+    helper.directory = program
+        .directory
+        .and_then(|path| open_directory(&path).ok());
+    // A script or a static program makes it fail, and needs no library.
+    let (_, said) = helper
+        .run(STEP_TIMEOUT)
+        .await
+        .map_err(|why| format!("ldd {why}"))?;
+    let lines = said.lines().map(str::trim);
+    let mut missing: Vec<_> = lines
+        .clone()
+        .filter_map(|l| l.strip_suffix(" => not found"))
+        .collect();
+    missing.sort_unstable();
+    missing.dedup();
+    if !missing.is_empty() {
+        let missing = printable(&missing.join(", "));
+        return Err(format!(
+            "{:?} needs {missing}, which the loader cannot find",
+            program.name
+        ));
+    }
+    match lines
+        .into_iter()
+        .find(|line| line.contains("' not found (required by "))
+    {
+        Some(line) => Err(format!("the loader says \"{}\"", printable(line))),
+        None => Ok(OK.into()),
+    }
+}
+
+async fn hardware(
+    request: rankrun_pinning::Request,
+    ranks: Vec<u32>,
+    variables: Variables,
+) -> [Finding; 2] {
+    let wants_gpus = request.gpus.is_some();
+    let probed = patiently("the probe of the CPUs and GPUs", move || {
+        let variable = |name: &str| {
+            Some(
+                variables
+                    .get(std::ffi::OsStr::new(name))?
+                    .to_str()?
+                    .to_owned(),
+            )
+        };
+        let cpus = rankrun_pinning::usable_cpus().map(|cpus| cpus.len().to_string());
+        let mut cpus = Finding::new(Aspect::Cpus, cpus.map_err(|error| error.to_string()));
+        let mut gpus = list_gpus(rankrun_pinning::gpus_here(&variable));
+        match rankrun_pinning::plan_here_in(&request, &ranks, &variable) {
+            Ok(_) => {}
+            Err(error @ PinningError::Gpu(_)) => {
+                gpus = Finding::new(Aspect::Gpus, Err(error.to_string()))
+            }
+            Err(error) => cpus = Finding::new(Aspect::Cpus, Err(error.to_string())),
+        }
+        Ok([cpus, gpus])
+    });
+    probed.await.unwrap_or_else(|hang| {
+        // The driver is what hangs, and a job that asks for no GPU never calls it.
+        let unknown = |aspect| Finding::new(aspect, Ok("?".into()));
+        let mut gpus = unknown(Aspect::Gpus);
+        match wants_gpus {
+            true => gpus = Finding::new(Aspect::Gpus, Err(hang)),
+            false => gpus.remark = Some(hang),
+        }
+        [unknown(Aspect::Cpus), gpus]
+    })
+}
+
+fn list_gpus(found: Result<Vec<Gpu>, PinningError>) -> Finding {
+    let mut remarks: Vec<_> = found
+        .as_ref()
+        .err()
+        .map(ToString::to_string)
+        .into_iter()
+        .collect();
+    let mut working = Vec::new();
+    for (index, gpu) in found.unwrap_or_default().into_iter().enumerate() {
+        match gpu.fault {
+            Some(fault) => remarks.push(format!("GPU {index} {fault}")),
+            None => working.push(format!("the {} GPU at {}", gpu.vendor, gpu.address)),
+        }
+    }
+    let mut finding = Finding::new(Aspect::Gpus, Ok(working.len().to_string()));
+    finding.items = working;
+    finding.remark = (!remarks.is_empty()).then(|| remarks.join("; "));
+    finding
+}
+
+async fn health(command: &str, variables: Variables) -> Result<String, String> {
+    let mut helper = Helper::new("/bin/sh".as_ref(), ["-c", command]);
+    helper.variables = variables.into_iter().collect();
+    let why = match helper.run(HEALTH_TIMEOUT).await {
+        Ok((Status::Exited(0), _)) => return Ok(OK.into()),
+        Ok((status, said)) => match last_line(&said).as_str() {
+            "" => status.to_string(),
+            said => format!("{status}: \"{said}\""),
+        },
+        Err(why) => why,
+    };
+    Err(format!("the health command {why}"))
+}

@@ -1,0 +1,43 @@
+//! Tells the [`Lookout`](crate::ranks::survey::Lookout) what the job knows of its ranks.
+
+use super::Job;
+use crate::ranks::roster::Rank;
+use crate::wire::{Depth, HostSurvey, Phase, RankView, Report, Status, Trouble};
+
+impl Job {
+    pub(super) fn survey(&mut self, id: u32, depth: Depth) {
+        let survey = HostSurvey {
+            id,
+            has_puts: self.pmi.server.has_puts(),
+            ranks: self.views(),
+        };
+        self.lookout.answer(survey, depth);
+    }
+
+    pub(super) fn round(&mut self) -> Result<(), Trouble> {
+        let ranks = self.views();
+        // On a single host, MPICH 5 waits for the other ranks in shared memory, and in no fence.
+        if self.lookout.is_deserted() && ranks.iter().any(|rank| rank.phase == Phase::Initialized) {
+            self.reporter.send(Report::Waiting);
+        }
+        self.lookout.round(ranks);
+        Ok(())
+    }
+
+    /// `rank` is as it was while it ran.
+    pub(super) fn explain_exit(&mut self, rank: Rank, status: Status) {
+        if let Some(view) = self.view(&rank).filter(|_| self.standing_signal.is_none()) {
+            self.lookout.handle_exit(view, status);
+        }
+    }
+
+    fn views(&self) -> Vec<RankView> {
+        let ranks = self.roster.ranks.iter();
+        ranks.filter_map(|rank| self.view(rank)).collect()
+    }
+
+    /// libpmix tells of a fence only once all local ranks are in it.
+    fn view(&self, rank: &Rank) -> Option<RankView> {
+        rank.view(self.pmix.in_fence() || self.pmi.server.in_fence(rank.number))
+    }
+}

@@ -80,8 +80,41 @@ const MPI_SETTINGS: [&str; 25] = [
     "NCCL_*",
 ];
 
+/// Settings that say where the caller's MPI library is installed, which an image knows better.
+const INSTALL_PATHS: [&str; 4] = [
+    "I_MPI_ROOT",
+    "I_MPI_PMI_LIBRARY",
+    "OPAL_PREFIX",
+    "FI_PROVIDER_PATH",
+];
+
+/// In a container the image's own environment is the base, and little of the caller's is added.
+fn container_layers(job: &Job, inherit: &Inherit) -> Environment {
+    let is_setting = |name: &OsStr| {
+        Patterns::any_match(&MPI_SETTINGS, name) && !Patterns::any_match(&INSTALL_PATHS, name)
+    };
+    let forwarded = job
+        .caller
+        .variables
+        .iter()
+        .filter(|(name, _)| match inherit {
+            Inherit::All => is_setting(name),
+            Inherit::Only(names) => is_setting(name) || names.contains(name),
+            Inherit::Nothing => false,
+        });
+    Environment {
+        fallback: Vec::new(),
+        keep: Patterns(vec!["*".into()]),
+        callers_own: job.caller.variables.to_vec(),
+        forwarded: forwarded.cloned().collect(),
+    }
+}
+
 /// The environment of the ranks that `inherit` applies to.
 pub(crate) fn layers(job: &Job, inherit: &Inherit) -> Environment {
+    if job.launcher.enters_containers() {
+        return container_layers(job, inherit);
+    }
     let mut keep = HOSTS_OWN.to_vec();
     if job.allocation.is_some() {
         keep.extend(GPU_LISTS);

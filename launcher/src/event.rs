@@ -86,6 +86,15 @@ pub struct RankExit {
 pub enum Notice {
     /// These hosts get ranks, but are not in the scheduler's allocation.
     OutsideAllocation(Vec<String>),
+    /// The scheduler could not start a proxy, so ssh is used wherever it cannot.
+    FellBack {
+        /// The first such host.
+        host: String,
+        /// Why.
+        cause: LinkFailure,
+        /// Whether `pbs_attach` keeps the ranks in the job.
+        attached: bool,
+    },
     /// The proxies of these hosts have not answered yet.
     SlowHosts {
         /// The hosts.
@@ -137,6 +146,17 @@ impl fmt::Display for Notice {
                     f,
                     "running ranks on {}, outside the job's allocation",
                     fold(hosts)
+                )
+            }
+            Self::FellBack {
+                host,
+                cause,
+                attached,
+            } => {
+                let how = if *attached { " under pbs_attach" } else { "" };
+                write!(
+                    f,
+                    "the scheduler cannot start the proxy on {host}: {cause}; falling back to ssh{how}"
                 )
             }
             Self::SlowHosts { hosts, waited } => {

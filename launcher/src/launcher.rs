@@ -3,51 +3,25 @@
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use rankrun_proxy::bootstrap::{self, CustomCommand, Handoff, LocalProxy, Starter};
+use rankrun_proxy::bootstrap::{
+    Bootstrap, CustomCommand, Handoff, LocalProxy, PortRange, Route, Starter,
+};
 use rankrun_proxy::process::lookup::find_on_path;
 use rankrun_proxy::wire::Settings;
 
-/// The ways to start a proxy on another host. This host's proxy is always started directly.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Bootstrap {
-    /// Whatever suits the place that the job runs in.
-    #[default]
-    Auto,
-    /// The system's ssh.
-    Ssh,
-    /// Every host, whatever its name, is served by a proxy on this machine.
-    Fork,
-}
+use crate::hosts::{Allocation, Scheduler};
 
-/// A name that is not one of a [`Bootstrap`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown launcher {0:?}; the choices are ssh and fork")]
-pub struct UnknownBootstrap(String);
-
-impl FromStr for Bootstrap {
-    type Err = UnknownBootstrap;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "ssh" => Ok(Self::Ssh),
-            "fork" | "local" => Ok(Self::Fork),
-            _ => Err(UnknownBootstrap(name.into())),
-        }
-    }
-}
+/// Slurm numbers a job's own steps, such as its batch script, from here up.
+const SLURMS_SPECIAL_STEPS: u32 = 0xffff_fff0;
 
 /// How proxies are started and watched.
 #[derive(Clone, Debug)]
 pub struct Launcher {
-    bootstrap: Bootstrap,
-    program: Option<PathBuf>,
-    args: Vec<OsString>,
+    /// As the user gave it. [`Self::route_in`] fills in the rest.
+    route: Route,
     custom: Option<CustomCommand>,
     proxy: Option<PathBuf>,
     /// Shared by clones: the first to start a pool takes it.
@@ -60,9 +34,7 @@ pub struct Launcher {
 impl Default for Launcher {
     fn default() -> Self {
         Self {
-            bootstrap: Bootstrap::Auto,
-            program: None,
-            args: Vec::new(),
+            route: Route::default(),
             custom: None,
             proxy: None,
             local_proxy: Arc::default(),
@@ -76,19 +48,23 @@ impl Default for Launcher {
 impl Launcher {
     /// Chooses the way to start proxies.
     pub fn bootstrap(&mut self, bootstrap: Bootstrap) -> &mut Self {
-        self.bootstrap = bootstrap;
+        self.route.bootstrap = bootstrap;
         self
     }
 
     /// The program that the bootstrap runs, in place of its usual one.
+    ///
+    /// Under [`Bootstrap::Auto`], a file name such as `srun` or `docker` chooses that bootstrap, and
+    /// any other program is run as ssh is.
     pub fn program(&mut self, program: impl Into<PathBuf>) -> &mut Self {
-        self.program = Some(program.into());
+        self.route.program = Some(program.into());
         self
     }
 
     /// Adds options for that program.
     pub fn args(&mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
-        self.args
+        self.route
+            .options
             .extend(args.into_iter().map(|arg| arg.as_ref().into()));
         self
     }
@@ -111,6 +87,25 @@ impl Launcher {
     /// and otherwise the `rankrun` on `PATH`.
     pub fn proxy(&mut self, path: impl Into<PathBuf>) -> &mut Self {
         self.proxy = Some(path.into());
+        self
+    }
+
+    /// Whether to send the proxy's executable to hosts that lack this build of it. Containers are
+    /// always sent it.
+    pub fn send_proxy(&mut self, send: bool) -> &mut Self {
+        self.route.sends_proxy = send;
+        self
+    }
+
+    /// The one network interface to which proxies connect back, under PBS and Slurm.
+    pub fn interface(&mut self, name: impl Into<String>) -> &mut Self {
+        self.route.network.interface = Some(name.into());
+        self
+    }
+
+    /// The ports to which proxies may connect back, under PBS and Slurm.
+    pub fn ports(&mut self, ports: PortRange) -> &mut Self {
+        self.route.network.ports = Some(ports);
         self
     }
 
@@ -138,28 +133,75 @@ impl Launcher {
         self
     }
 
+    /// The bootstrap that the user chose, by its name or by its program.
+    fn chosen(&self) -> Option<Bootstrap> {
+        match (self.route.bootstrap, &self.route.program) {
+            _ if self.custom.is_some() => Some(Bootstrap::Auto),
+            (Bootstrap::Auto, program) => {
+                let name = program.as_ref()?.file_name().unwrap_or_default();
+                Some(name.to_string_lossy().parse().unwrap_or(Bootstrap::Ssh))
+            }
+            (named, _) => Some(named),
+        }
+    }
+
+    fn bootstrap_in(&self, allocation: Option<&Allocation>) -> Bootstrap {
+        self.chosen()
+            .unwrap_or(match allocation.map(|allocation| allocation.scheduler) {
+                Some(Scheduler::Pbs | Scheduler::Torque) => Bootstrap::Pbs,
+                Some(Scheduler::Slurm) => Bootstrap::Slurm,
+                Some(Scheduler::Sge) => Bootstrap::Sge,
+                Some(Scheduler::Lsf) => Bootstrap::Lsf,
+                None => Bootstrap::Ssh,
+            })
+    }
+
+    /// Whether hosts are containers.
+    pub(crate) fn enters_containers(&self) -> bool {
+        self.chosen().is_some_and(Bootstrap::is_container)
+    }
+
+    /// Whether the launcher's own host, too, must be reached through the scheduler. The shell of
+    /// `srun --pty` is bound to one task's CPUs, and so would be a proxy that was forked from it.
+    pub(crate) fn must_leave_own_step(&self, allocation: Option<&Allocation>) -> bool {
+        let step = || std::env::var("SLURM_STEP_ID").ok()?.parse::<u32>().ok();
+        self.bootstrap_in(allocation) == Bootstrap::Slurm
+            && std::env::var_os("SLURM_PTY_PORT").is_some()
+            && step().is_some_and(|step| step < SLURMS_SPECIAL_STEPS)
+            && find_on_path("srun").is_some()
+    }
+
+    fn route_in(&self, allocation: Option<&Allocation>) -> Route {
+        let mut route = self.route.clone();
+        route.bootstrap = self.bootstrap_in(allocation);
+        route.falls_back = self.chosen().is_none() && allocation.is_some();
+        route.sends_proxy |= route.bootstrap.is_container();
+        if route.bootstrap.branches() {
+            // Inner proxies have a login's PATH and directory, so they are given the full path.
+            let name = route
+                .program
+                .unwrap_or_else(|| route.bootstrap.program().into());
+            route.program = Some(find_on_path(&name).unwrap_or(name));
+        }
+        route
+    }
+
     /// What the root of a tree starts its children with.
-    pub(crate) fn starter(&self) -> io::Result<(Starter, Handoff)> {
+    pub(crate) fn starter(
+        &self,
+        allocation: Option<&Allocation>,
+    ) -> io::Result<(Starter, Handoff)> {
         let proxy = match &self.proxy {
             Some(path) => std::path::absolute(path)?,
             None if rankrun_proxy::can_serve() => std::env::current_exe()?,
             None => find_on_path("rankrun").unwrap_or_else(|| "rankrun".into()),
         };
-        let (bootstrap, fan_out) = match (&self.custom, self.bootstrap) {
-            (Some(_), _) => (bootstrap::Bootstrap::Custom, u32::MAX),
-            (None, Bootstrap::Fork) => (bootstrap::Bootstrap::Fork, self.fan_out),
-            (None, Bootstrap::Auto | Bootstrap::Ssh) => {
-                // Inner proxies have a login's PATH and directory, so they are given the full path.
-                let name = self.program.clone().unwrap_or_else(|| "ssh".into());
-                let program = find_on_path(&name).unwrap_or(name);
-                let options = self.args.clone();
-                (bootstrap::Bootstrap::Ssh { program, options }, self.fan_out)
-            }
-        };
+        let route = self.route_in(allocation);
+        let is_flat = self.custom.is_some() || !route.bootstrap.branches();
         let settings = Settings {
-            bootstrap,
+            fan_out: if is_flat { u32::MAX } else { self.fan_out },
+            route,
             proxy,
-            fan_out,
             start_timeout: self.start_timeout,
             link_timeout: self.link_timeout,
             log_level: tracing::level_filters::LevelFilter::current()

@@ -47,21 +47,23 @@ mod stdio;
 mod survey;
 
 pub use rankrun_pinning as pinning;
-pub use rankrun_proxy::bootstrap::LocalProxy;
+pub use rankrun_proxy::bootstrap::{
+    Bootstrap, LocalProxy, PortRange, PortRangeError, UnknownBootstrap,
+};
 #[cfg(feature = "cli")]
 pub use rankrun_proxy::log_to_stderr;
 pub use rankrun_proxy::private_socket;
 pub use rankrun_proxy::process::keeper::OWN_FAILURE;
 pub use rankrun_proxy::terms::{Clue, LinkFailure, Phase, Status, Stream, Trouble, Usage};
 pub use rankrun_proxy::wire::{Activity, Aspect, Finding, Frame, ProcessView, RankView};
-pub use rankrun_proxy::{make_room_for_descriptors, serve_if_proxy};
+pub use rankrun_proxy::{make_room_for_descriptors, reap_orphans, serve_if_proxy};
 
 pub use self::check::{Check, HostCheck};
 pub use self::event::{Event, Notice, RankExit};
 pub use self::job::Job;
 pub use self::launch::control::MAX_FENCE_BYTES;
 pub use self::launch::spec::MAX_RANKS_PER_HOST;
-pub use self::launcher::{Bootstrap, Launcher, UnknownBootstrap};
+pub use self::launcher::Launcher;
 pub use self::outcome::{BAD_USAGE, Failure, Outcome};
 pub use self::plan::Plan;
 pub use self::pool::{POOL_VARIABLE, Pool, PoolBuilder};

@@ -24,6 +24,7 @@ pub mod terms;
 pub mod tree;
 pub mod wire;
 
+pub use process::children::reap_orphans;
 pub use ranks::JOB_VARIABLE;
 pub use ranks::output::pattern::single_file;
 #[cfg(feature = "log")]

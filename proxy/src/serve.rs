@@ -9,7 +9,7 @@ use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::unix::pipe;
 
-use crate::bootstrap::{Pickup, Starter};
+use crate::bootstrap::{self, Pickup, Starter};
 use crate::link::{Link, greeting};
 use crate::mailbox::mailbox;
 use crate::process::keeper::{self, Keeper, OWN_FAILURE};
@@ -34,6 +34,7 @@ static CAN_SERVE: AtomicBool = AtomicBool::new(false);
 /// Call it at the top of `main`, before any thread is started.
 pub fn serve_if_proxy() {
     let mut args = std::env::args_os().skip(1);
+    CAN_SERVE.store(true, Ordering::Relaxed);
     let flag = args.next();
     if flag
         .as_ref()
@@ -45,9 +46,11 @@ pub fn serve_if_proxy() {
         }
     }
     if flag.is_none_or(|flag| flag != PROXY_FLAG) {
-        return CAN_SERVE.store(true, Ordering::Relaxed);
+        return;
     }
-    let pickup = args.next().filter(|arg| arg == HANDOFF_ARG).and_then(|_| {
+    let role = args.next();
+    let caller = role.as_ref().and_then(|role| bootstrap::play(role, args));
+    let pickup = role.filter(|arg| arg == HANDOFF_ARG).and_then(|_| {
         // SAFETY: the launcher that passes this argument opens the descriptor for us alone, and
         // setting the flag shows that it is open.
         unsafe {
@@ -58,8 +61,12 @@ pub fn serve_if_proxy() {
     if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
         fail("serve_if_proxy must be called before any thread is started");
     }
+    let link = async || match caller {
+        Some(caller) => caller.link().await,
+        None => link_on_stdio(),
+    };
     // SAFETY: there is one thread, as was just checked.
-    unsafe { serve(link_on_stdio, pickup) }
+    unsafe { serve(link, pickup) }
 }
 
 /// Whether [`serve_if_proxy`] was called, so that this executable can be started as a proxy.
@@ -83,7 +90,10 @@ fn link_on_stdio() -> io::Result<Link> {
 /// # Safety
 ///
 /// The process must have only one thread.
-pub(crate) unsafe fn serve(link: impl FnOnce() -> io::Result<Link>, pickup: Option<OwnedFd>) -> ! {
+pub(crate) unsafe fn serve(
+    link: impl AsyncFnOnce() -> io::Result<Link>,
+    pickup: Option<OwnedFd>,
+) -> ! {
     let run = || -> io::Result<()> {
         // SAFETY: the caller's promise.
         let keeper = unsafe { Keeper::split_off() }?;
@@ -94,7 +104,7 @@ pub(crate) unsafe fn serve(link: impl FnOnce() -> io::Result<Link>, pickup: Opti
             .enable_all()
             .build()?;
         runtime.block_on(async {
-            if work(link()?, keeper, pickup.map(Pickup::new)).await? {
+            if work(link().await?, keeper, pickup.map(Pickup::new)).await? {
                 strays::sweep();
             }
             keeper::exit(0)

@@ -290,6 +290,9 @@ impl Launch {
                 },
                 message = self.seat.receive() => match message {
                     Some(FromPool::Terminate(signal)) => break Failure::Signalled { signal, host: None },
+                    Some(FromPool::FellBack { host, cause, attached }) => {
+                        self.events.post(Event::Notice(Notice::FellBack { host, cause, attached }));
+                    }
                     Some(message) => return Ok(Some(message)),
                     None => break Failure::pool_ended(),
                 },
@@ -350,6 +353,7 @@ pub(crate) fn local_hosts(job: &Job, hosts: &[Host]) -> Vec<bool> {
         };
         addresses.filter_map(ip).collect::<Vec<_>>()
     });
+    let must_leave = job.launcher.must_leave_own_step(job.allocation.as_ref());
     let is_local = |(index, host): (usize, &Host)| {
         let is_this_machine = by_name == Some(index)
             || host.name.eq_ignore_ascii_case("localhost")
@@ -357,7 +361,7 @@ pub(crate) fn local_hosts(job: &Job, hosts: &[Host]) -> Vec<bool> {
                 .name
                 .parse()
                 .is_ok_and(|address| own_addresses.contains(&address));
-        is_this_machine && host.user.is_none()
+        is_this_machine && host.user.is_none() && !(must_leave && host.node_id.is_some())
     };
     hosts.iter().enumerate().map(is_local).collect()
 }

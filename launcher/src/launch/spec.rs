@@ -149,14 +149,26 @@ fn program_spec(
     filter: &Inherit,
 ) -> Result<ProgramSpec, Failure> {
     let chosen = program.directory.as_deref().or(job.directory.as_deref());
-    let directory = from_callers_directory(job, chosen.unwrap_or(Path::new("")))?;
     let search = program.search.iter().chain(&job.search);
-    let mut search = search
+    let mut spec = ProgramSpec {
+        name: program.name.clone(),
+        args: program.args.clone(),
+        directory: chosen.map(PathBuf::from),
+        search: search.clone().cloned().collect(),
+        environment,
+        variables: job.env.iter().chain(&program.env).cloned().collect(),
+    };
+    // A container's files are its own, so paths mean what they mean there.
+    if job.launcher.enters_containers() {
+        return Ok(spec);
+    }
+    let directory = from_callers_directory(job, chosen.unwrap_or(Path::new("")))?;
+    spec.search = search
         .map(|path| from_callers_directory(job, path))
         .collect::<Result<Vec<_>, _>>()?;
     if *filter == Inherit::Nothing {
         // The ranks get a plain PATH, but the user named the program with their own in mind.
-        search.extend(
+        spec.search.extend(
             job.caller
                 .variable("PATH")
                 .into_iter()
@@ -166,17 +178,9 @@ fn program_spec(
     let moved = chosen
         .filter(|_| *filter == Inherit::All)
         .map(|_| ("PWD".into(), directory.clone().into()));
-    Ok(ProgramSpec {
-        name: program.name.clone(),
-        args: program.args.clone(),
-        directory: Some(directory),
-        search,
-        environment,
-        variables: moved
-            .into_iter()
-            .chain(job.env.iter().chain(&program.env).cloned())
-            .collect(),
-    })
+    spec.variables.splice(..0, moved);
+    spec.directory = Some(directory);
+    Ok(spec)
 }
 
 /// Makes `path` absolute, as the caller would read it.

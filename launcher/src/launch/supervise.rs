@@ -259,6 +259,19 @@ impl Supervisor {
                 self.control
                     .terminate(self.launch.job.heeded(signal), None, now)
             }
+            FromPool::FellBack {
+                host,
+                cause,
+                attached,
+            } => {
+                self.launch
+                    .events
+                    .post(Event::Notice(crate::Notice::FellBack {
+                        host,
+                        cause,
+                        attached,
+                    }));
+            }
             FromPool::Named(_) | FromPool::Claimed(_) => {}
         }
     }

@@ -124,8 +124,12 @@ fn link_remedy(cause: &LinkFailure) -> &'static str {
         LinkFailure::Ended { said, .. } if said.contains("Permission denied (") => {
             "; set up a login that needs no password"
         }
-        LinkFailure::NoProxy { .. } => "; install rankrun at that path on every host",
-        LinkFailure::Version { .. } => "; install the same rankrun on every host",
+        LinkFailure::NoProxy { .. } => {
+            "; install rankrun at that path on every host, or pass --send-proxy"
+        }
+        LinkFailure::Version { .. } => {
+            "; install the same rankrun on every host, or pass --send-proxy"
+        }
         LinkFailure::Silent { .. } => "; --start-timeout allows longer",
         _ => "",
     }

@@ -102,7 +102,7 @@ impl Pool {
     }
 
     fn with_tree(job: &Job, is_shared: bool) -> Result<Self, Failure> {
-        let starter = job.launcher.starter();
+        let starter = job.launcher.starter(job.allocation.as_ref());
         let (starter, handoff) =
             starter.map_err(|error| Failure::system("start the proxies", &error))?;
         let (calls, inbox) = mailbox();

@@ -50,6 +50,12 @@ pub(crate) enum FromPool {
     },
     /// The pool's owner wants the job to end on this signal.
     Terminate(i32),
+    /// The scheduler could not start this host's proxy, and ssh took over.
+    FellBack {
+        host: String,
+        cause: LinkFailure,
+        attached: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

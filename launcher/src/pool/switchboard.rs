@@ -261,6 +261,21 @@ impl Switchboard {
                 behind,
                 cause,
             } => self.handle_loss(host, behind, cause),
+            Up::FellBack {
+                host,
+                cause,
+                attached,
+            } => {
+                let host = self.members.name_of(host);
+                let news = FromPool::FellBack {
+                    host,
+                    cause,
+                    attached,
+                };
+                self.launches
+                    .keys()
+                    .for_each(|&launch| self.reply(launch, news.clone()));
+            }
             Up::Ping => {}
         }
     }

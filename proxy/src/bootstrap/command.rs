@@ -17,7 +17,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::Connection;
+use super::{Carrier, Connection};
 use crate::link::Link;
 use crate::process::children::Child;
 use crate::process::spawn::{Command, c_string, env_entry};
@@ -32,7 +32,7 @@ const IGNORED: [i32; 5] = [
     libc::SIGUSR2,
 ];
 /// How long a command gets to end once its link has closed.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much of its standard error is kept, and how many lines of that are quoted.
 const KEPT_BYTES: usize = 4096;
 const QUOTED_LINES: usize = 3;
@@ -41,7 +41,7 @@ pub(super) const THE_PROXY: &str = "the proxy";
 
 /// The process that carries a link. Dropping it kills the process.
 #[derive(Debug)]
-pub(crate) struct Carrier {
+pub(crate) struct Process {
     name: String,
     child: Child,
     stderr: Option<Stderr>,
@@ -53,26 +53,66 @@ struct Stderr {
     reader: JoinHandle<()>,
 }
 
-/// Runs `argv`, with `extra` as one more open descriptor.
+/// A variable to set, or to withhold.
+pub(super) type EnvChange = (&'static str, Option<String>);
+
+/// A running command, and our ends of its streams.
+pub(super) struct Spawned {
+    pub(super) name: String,
+    pub(super) child: Child,
+    /// Its standard input and output.
+    pub(super) socket: UnixStream,
+    pub(super) stderr: pipe::Receiver,
+}
+
+/// Runs `argv` to carry a link, with `extra` as one more open descriptor.
 pub(super) async fn start(
     argv: Vec<OsString>,
     extra: Option<(OwnedFd, RawFd)>,
 ) -> Result<Connection, LinkFailure> {
-    tracing::debug!(?argv, "starting a proxy");
-    let program = Path::new(argv.first().map_or("".as_ref(), OsString::as_os_str)).to_owned();
-    spawn(&program, argv, extra)
-        .await
-        .map_err(|error| LinkFailure::CannotRun {
-            starter: program.display().to_string(),
-            error: describe(&error),
-        })
+    let Spawned {
+        name,
+        child,
+        socket,
+        stderr,
+    } = spawn(argv, Vec::new(), extra).await?;
+    let link = Link::over(socket).map_err(|error| cannot_run(&name, &error))?;
+    let stderr = Some(Stderr::keep(stderr));
+    Ok(Connection {
+        link,
+        carrier: Carrier::Process(Process {
+            name,
+            child,
+            stderr,
+        }),
+    })
 }
 
-async fn spawn(
+pub(super) fn cannot_run(starter: impl ToString, error: &io::Error) -> LinkFailure {
+    LinkFailure::CannotRun {
+        starter: starter.to_string(),
+        error: describe(error),
+    }
+}
+
+/// Runs `argv`, in this process's environment with `changes`.
+pub(super) async fn spawn(
+    argv: Vec<OsString>,
+    changes: Vec<EnvChange>,
+    extra: Option<(OwnedFd, RawFd)>,
+) -> Result<Spawned, LinkFailure> {
+    tracing::debug!(?argv, "starting a proxy");
+    let program = Path::new(argv.first().map_or("".as_ref(), OsString::as_os_str)).to_owned();
+    let spawned = try_spawn(&program, argv, changes, extra).await;
+    spawned.map_err(|error| cannot_run(program.display(), &error))
+}
+
+async fn try_spawn(
     program: &Path,
     argv: Vec<OsString>,
+    changes: Vec<EnvChange>,
     extra: Option<(OwnedFd, RawFd)>,
-) -> io::Result<Connection> {
+) -> io::Result<Spawned> {
     let path = lookup::find_on_path(program).ok_or(nix::Error::ENOENT)?;
     let name = match argv
         .get(1)
@@ -89,7 +129,15 @@ async fn spawn(
     let (stderr, their_stderr) = io::pipe()?;
     let (started, child) = oneshot::channel();
     spawners::run(move || {
-        let env: Vec<_> = std::env::vars_os().map(|(n, v)| env_entry(n, v)).collect();
+        let kept =
+            std::env::vars_os().filter(|(name, _)| changes.iter().all(|change| name != change.0));
+        let set = changes
+            .iter()
+            .filter_map(|(name, value)| Some(env_entry(name, value.as_ref()?)));
+        let env: Vec<_> = kept
+            .map(|(name, value)| env_entry(name, value))
+            .chain(set)
+            .collect();
         let command = Command {
             path: &c_string(path),
             args: &argv.iter().map(c_string).collect::<Vec<_>>(),
@@ -107,18 +155,16 @@ async fn spawn(
         let _ = started.send(Child::new(|| command.spawn().map_err(|(_, errno)| errno)));
     })?;
     let child = child.await.map_err(io::Error::other)??;
-    let stderr = Some(Stderr::keep(pipe::Receiver::from_owned_fd(stderr.into())?));
-    Ok(Connection {
-        link: Link::over(ours)?,
-        carrier: Carrier {
-            name,
-            child,
-            stderr,
-        },
+    let stderr = pipe::Receiver::from_owned_fd(stderr.into())?;
+    Ok(Spawned {
+        name,
+        child,
+        socket: ours,
+        stderr,
     })
 }
 
-impl Carrier {
+impl Process {
     /// A proxy that shares this process's standard error.
     pub(super) fn forked(child: Child) -> Self {
         Self {
@@ -129,7 +175,7 @@ impl Carrier {
     }
 
     /// Ends the process, and adds to `failure` what its status and its last words tell.
-    pub(crate) async fn explain(mut self, failure: LinkFailure) -> LinkFailure {
+    pub(super) async fn explain(mut self, failure: LinkFailure) -> LinkFailure {
         let status = match failure {
             LinkFailure::Closed => tokio::time::timeout(EXIT_TIMEOUT, self.child.wait())
                 .await

@@ -11,12 +11,12 @@ use std::os::unix::net::UnixStream;
 
 use nix::unistd::{ForkResult, fork};
 
-use super::command::{self, Carrier, THE_PROXY};
-use super::{Connection, Handoff};
+use super::command::{self, Process, THE_PROXY};
+use super::{Carrier, Connection, Handoff};
 use crate::link::Link;
 use crate::process::children::Child;
 use crate::serve::{self, HANDOFF_ARG, HANDOFF_FD};
-use crate::wire::{LinkFailure, describe};
+use crate::wire::LinkFailure;
 
 /// A proxy for this host that was forked from this process, which saves loading a program.
 #[derive(Debug)]
@@ -45,7 +45,7 @@ impl LocalProxy {
             ForkResult::Child => {
                 drop((ours, handoff));
                 // SAFETY: a forked child has one thread.
-                unsafe { serve::serve(|| Link::over(theirs), Some(pickup)) }
+                unsafe { serve::serve(async || Link::over(theirs), Some(pickup)) }
             }
             ForkResult::Parent { child } => {
                 let child = Child::new(|| Ok(child))?;
@@ -61,11 +61,9 @@ impl LocalProxy {
 
 impl Forked {
     pub(super) fn connect(self) -> Result<Connection, LinkFailure> {
-        let link = Link::over(self.socket).map_err(|error| LinkFailure::CannotRun {
-            starter: THE_PROXY.into(),
-            error: describe(&error),
-        })?;
-        let carrier = Carrier::forked(self.child);
+        let link =
+            Link::over(self.socket).map_err(|error| command::cannot_run(THE_PROXY, &error))?;
+        let carrier = Carrier::Process(Process::forked(self.child));
         Ok(Connection { link, carrier })
     }
 }

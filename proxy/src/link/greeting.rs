@@ -19,6 +19,7 @@ const MAX_VERSION: usize = 100;
 /// A digest of the messages' definitions. It tells apart two builds of one version number that
 /// would misread each other.
 const PROTOCOL: u32 = digest(&[
+    include_bytes!("../bootstrap/route.rs"),
     include_bytes!("../terms/link.rs"),
     include_bytes!("../terms/process.rs"),
     include_bytes!("../terms/trouble.rs"),

@@ -47,6 +47,12 @@ impl Link {
         Ok(Self::new(reader, writer))
     }
 
+    /// Writes bytes that are no frame, to whatever runs ahead of the proxy.
+    pub(crate) async fn send_raw(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.writer.write_all(bytes).await?;
+        self.writer.flush().await
+    }
+
     /// Writes what arrives in `outbox` and hands what it reads to `deliver`, until the other end
     /// closes. Once `outbox` is closed and empty, this end's writing half is shut.
     pub async fn run<M: Message>(

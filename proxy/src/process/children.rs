@@ -76,6 +76,14 @@ pub(crate) fn reap_all() -> bool {
     }
 }
 
+/// Reaps every child of this process that has ended, whoever started it.
+///
+/// This is the duty of a container's process 1, on each SIGCHLD. Running jobs are not disturbed,
+/// but any other code that waits for a child of its own would be.
+pub fn reap_orphans() {
+    reap_all();
+}
+
 /// Reaps one child if it has ended.
 fn reap(pid: Pid) {
     match wait(pid) {

@@ -37,6 +37,14 @@ pub enum LinkFailure {
         /// What the remote shell said.
         said: String,
     },
+    /// A scheduler did not start the proxy, or told of its end.
+    #[error("{starter}: {cause}")]
+    Scheduler {
+        /// The scheduler's way of starting, such as `TM` or `srun`.
+        starter: String,
+        /// What happened.
+        cause: String,
+    },
     /// The link closed, and nothing tells why.
     #[error("the link closed")]
     Closed,

@@ -1,6 +1,4 @@
 //! The task behind one child: it starts the proxy, carries the link, and says how that ended.
-//!
-//! No rank starts before the whole tree has joined, so a start can be tried again safely.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,13 +7,9 @@ use tokio::sync::oneshot;
 
 use super::LinkId;
 use crate::bootstrap::{Connection, Starter};
-use crate::clock;
 use crate::mailbox::{Inbox, Mailbox};
 use crate::wire::codec::Frame;
 use crate::wire::{LinkFailure, Target, Up};
-
-/// The pauses before each further try, for an sshd that sheds connections under load.
-const RETRY_PAUSES: [u64; 4] = [20, 100, 400, 1000];
 
 /// What a child's task tells its node.
 pub(super) enum News {
@@ -47,43 +41,15 @@ impl Child {
     }
 
     async fn start_and_carry(self) -> LinkFailure {
-        let Connection { link, carrier } = match self.start().await {
+        let report = |message| self.news.post((self.link, News::Message(message)));
+        let started = self.starter.start(&self.host, self.start_timeout, report);
+        let Connection { link, carrier } = match started.await {
             Ok(connection) => connection,
             Err(failure) => return failure,
         };
         tracing::debug!(host = self.host.name, "the proxy has joined");
         self.news.post((self.link, News::Joined));
-        let deliver = |message| self.news.post((self.link, News::Message(message)));
-        let failure = link.run(self.outbox, deliver).await;
+        let failure = link.run(self.outbox, report).await;
         carrier.explain(failure).await
-    }
-
-    async fn start(&self) -> Result<Connection, LinkFailure> {
-        let mut pauses = RETRY_PAUSES.into_iter();
-        loop {
-            let failure = match self.try_start().await {
-                Ok(connection) => return Ok(connection),
-                Err(failure) => self.starter.diagnose(failure),
-            };
-            tracing::debug!(host = self.host.name, %failure, "the proxy did not start");
-            match pauses.next().filter(|_| self.starter.may_pass(&failure)) {
-                Some(pause) => tokio::time::sleep(Duration::from_millis(pause)).await,
-                None => return Err(failure),
-            }
-        }
-    }
-
-    async fn try_start(&self) -> Result<Connection, LinkFailure> {
-        let silent = || LinkFailure::Silent {
-            after: self.start_timeout,
-            said: String::new(),
-        };
-        let connecting = clock::within(self.start_timeout, self.starter.connect(&self.host));
-        let mut connection = connecting.await.ok_or_else(silent)??;
-        let greeted = clock::within(self.start_timeout, connection.link.await_greeting()).await;
-        match greeted.unwrap_or_else(|| Err(silent())) {
-            Ok(()) => Ok(connection),
-            Err(failure) => Err(connection.carrier.explain(failure).await),
-        }
     }
 }

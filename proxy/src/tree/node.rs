@@ -123,6 +123,7 @@ impl<P: FnMut(Up)> Node<P> {
             host.note_children();
             start_timeout = start_timeout.min(INNER_START_TIMEOUT);
         }
+        self.starter.expect(&hosts);
         for (host, behind) in super::split(hosts, fan_out) {
             let link = self.next_link;
             self.next_link += 1;
@@ -233,6 +234,7 @@ impl<P: FnMut(Up)> Node<P> {
     /// Tells the children to go, and waits until every starter has ended.
     async fn shut_down(&mut self, sweep: bool) {
         self.broadcast(Down::Shutdown { sweep });
+        self.starter.close();
         for child in self.children.values_mut().filter(|child| !child.joined) {
             child.hang_up = None;
         }
@@ -245,6 +247,7 @@ impl<P: FnMut(Up)> Node<P> {
                 .for_each(|child| child.hang_up = None);
             self.children_gone().await;
         }
+        self.starter.closed().await;
     }
 
     async fn children_gone(&mut self) {

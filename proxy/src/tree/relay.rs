@@ -83,7 +83,7 @@ impl Relay {
                 }
                 self.actions.push_back(Action::Up(message));
             }
-            Up::Joined(_) => self.actions.push_back(Action::Up(message)),
+            Up::Joined(_) | Up::FellBack { .. } => self.actions.push_back(Action::Up(message)),
             Up::Ping => {}
         }
     }

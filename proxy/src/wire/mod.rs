@@ -78,6 +78,15 @@ pub enum Down {
 pub enum Up {
     /// This host's proxy has answered, and orders can reach it.
     Joined(HostId),
+    /// The scheduler could not start this host's proxy, so ssh was tried. Sent once for all hosts.
+    FellBack {
+        /// The first such host.
+        host: HostId,
+        /// Why.
+        cause: LinkFailure,
+        /// Whether `pbs_attach` made the proxy part of the job.
+        attached: bool,
+    },
     /// This host's proxy could not be started.
     Unreachable {
         /// The host.

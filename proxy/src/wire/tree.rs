@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::HostId;
-use crate::bootstrap::Bootstrap;
+use crate::bootstrap::Route;
 
 /// A host on which to start a proxy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub struct Target {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     /// How a proxy is started on another host.
-    pub bootstrap: Bootstrap,
+    pub route: Route,
     /// The proxy's executable, on every host.
     pub proxy: PathBuf,
     /// How many children a node starts.

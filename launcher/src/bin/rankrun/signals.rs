@@ -42,7 +42,11 @@ impl Signals {
     /// Call this on the runtime, before any thread is started. An ignored signal stays ignored.
     pub(crate) fn block(job: &Job) -> io::Result<Self> {
         let is_heeded = |signal: &Signal| !job.ignored_signals().contains(&(*signal as i32));
-        let watched: SigSet = WATCHED.into_iter().filter(is_heeded).collect();
+        let mut watched: SigSet = WATCHED.into_iter().filter(is_heeded).collect();
+        // A container's process 1 inherits every orphan.
+        if std::process::id() == 1 {
+            watched.add(SIGCHLD);
+        }
         watched.thread_block()?;
         let fd = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self {
@@ -53,7 +57,12 @@ impl Signals {
 
     /// Waits for the next signal.
     pub(crate) async fn next(&mut self) -> io::Result<Meaning> {
-        let info = self.fd.next(|fd| fd.read_signal().transpose()).await?;
+        let info = loop {
+            match self.fd.next(|fd| fd.read_signal().transpose()).await? {
+                info if info.ssi_signo == SIGCHLD as u32 => rankrun::reap_orphans(),
+                info => break info,
+            }
+        };
         let signal = Signal::try_from(info.ssi_signo as i32)?;
         let is_typed = info.ssi_code == libc::SI_KERNEL && signal != SIGHUP;
         Ok(match (signal, self.first_interrupt) {

@@ -56,7 +56,7 @@ const NOTICED: &[(&str, &str)] = &[
     ("rlimits=", "ranks get your stack, core and file limits"),
     (
         "arch= configuration= continuous enable-recovery file= get-stack-traces ilp64 index-argv-by-rank \
-         initial-errhandler= iface= max-restarts= memory-alloc-kinds= nameserver= ompi-server= \
+         initial-errhandler= max-restarts= memory-alloc-kinds= nameserver= ompi-server= \
          output-proctable print-all-exitcodes profile prot report-pid= report-uri= runtime-options= \
          set-cwd-to-session-dir soft= stream-buffering= xml xml-file=",
         "",

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use rankrun::{Bootstrap, Launcher};
+use rankrun::{Bootstrap, Launcher, PortRange};
 
 use super::values::{self, Variables};
 use super::{UsageError, environment};
@@ -21,6 +21,14 @@ const ARGUMENTS: &[&str] = &[
     "HYDRA_LAUNCHER_EXTRA_ARGS",
     "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
 ];
+const INTERFACES: &[&str] = &["HYDRA_IFACE", "I_MPI_HYDRA_IFACE"];
+const PORT_RANGES: &[&str] = &[
+    "MPIEXEC_PORT_RANGE",
+    "I_MPI_PORT_RANGE",
+    "MPICH_PORT_RANGE",
+    "MPIR_CVAR_PORT_RANGE",
+    "MPIR_CVAR_CH3_PORT_RANGE",
+];
 
 /// Slurm puts this `srun` flag into every job's [`ARGUMENTS`], whichever launcher the user picks.
 const SLURMS_OWN: &str = "--external-launcher";
@@ -29,7 +37,7 @@ const SLURMS_OWN: &str = "--external-launcher";
 #[group(skip)]
 #[command(next_help_heading = "Reaching the hosts")]
 pub(super) struct Flags {
-    /// How to start on other hosts, such as ssh or fork [default: the scheduler's way, else ssh]
+    /// How to start on other hosts: one of ssh, rsh, fork, pbs, slurm, sge, lsf, docker, podman and kubectl [default: the scheduler's way, else ssh]
     #[arg(
         short = 'r',
         long,
@@ -47,6 +55,15 @@ pub(super) struct Flags {
     /// Where rankrun is on the other hosts [default: the same path as here]
     #[arg(long, value_name = "PATH")]
     proxy: Option<PathBuf>,
+    /// Send rankrun to hosts that lack this build of it
+    #[arg(long)]
+    send_proxy: bool,
+    /// The interface to which hosts connect back, under PBS and Slurm [default: all at once]
+    #[arg(long, value_name = "NAME")]
+    iface: Option<String>,
+    /// The ports to which they may connect back
+    #[arg(long, value_name = "LOW:HIGH")]
+    port_range: Option<PortRange>,
     /// How many hosts each host starts [default: 32]
     #[arg(long, visible_alias = "branch-count", value_name = "N", value_parser = values::count)]
     fan_out: Option<u32>,
@@ -73,6 +90,7 @@ impl Flags {
         self,
         environment: &environment::Flags,
         variables: &Variables,
+        notices: &mut Vec<String>,
     ) -> Result<Launcher, UsageError> {
         let words = |flag: &str, text: &str| {
             values::shell_words(text).map_err(|why| UsageError(format!("{flag}: {why}")))
@@ -104,8 +122,39 @@ impl Flags {
             .or(plm)
             .map(|name| bootstrap(&name))
             .transpose()?;
-        if let Some(chosen) = variables.unless(chosen, NAMES, bootstrap)? {
-            launcher.bootstrap(chosen);
+        // Slurm names itself in these variables, which is no reason to give up falling back.
+        let in_slurm = variables.first(&["SLURM_JOB_ID"]).is_some();
+        let by_variable = |name: &str| {
+            if in_slurm && name == "slurm" {
+                Ok(Bootstrap::Auto)
+            } else {
+                bootstrap(name)
+            }
+        };
+        let chosen = variables
+            .unless(chosen, NAMES, by_variable)?
+            .unwrap_or_default();
+        launcher.bootstrap(chosen).send_proxy(self.send_proxy);
+
+        let connects_back = match chosen {
+            Bootstrap::Auto => in_slurm || variables.first(&["PBS_NODEFILE"]).is_some(),
+            chosen => matches!(chosen, Bootstrap::Pbs | Bootstrap::Slurm),
+        };
+        for (flag, is_given) in [
+            ("-iface", self.iface.is_some()),
+            ("--port-range", self.port_range.is_some()),
+        ] {
+            if is_given && !connects_back {
+                notices.push(format!(
+                    "{flag} has no effect: only under PBS and Slurm does rankrun open a port"
+                ));
+            }
+        }
+        if let Some(name) = variables.unless(self.iface, INTERFACES, str::parse::<String>)? {
+            launcher.interface(name);
+        }
+        if let Some(ports) = variables.unless(self.port_range, PORT_RANGES, str::parse)? {
+            launcher.ports(ports);
         }
 
         let typed = self

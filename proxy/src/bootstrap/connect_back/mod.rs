@@ -1,0 +1,23 @@
+//! Links for proxies that were started without streams, and so must call their parent over TCP.
+//!
+//! The parent opens a [`Listener`] and hands each proxy a [`Ticket`]: where to call, and a key
+//! made for this launch. The proxy calls [`dial`] with the name of its host.
+//!
+//! Invariants:
+//! - Nothing of the job is sent until both sides have proved that they hold the key.
+//! - Each host joins at most once, and the port closes when no host is awaited any more.
+//! - A ticket is a secret. It travels in the environment, never in an argument or a log.
+
+mod dial;
+mod handshake;
+mod listen;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod ticket;
+
+pub(crate) use dial::{DialError, dial};
+pub(crate) use listen::Listener;
+pub use listen::{Network, PortRange, PortRangeError};
+pub(crate) use stream::{Reader, Writer};
+pub(crate) use ticket::Ticket;

@@ -1,0 +1,330 @@
+//! Gets one node a greeted link to each of its children, by whatever tries that takes.
+//!
+//! No rank starts before the whole tree has joined, so a start can be tried again safely, in the
+//! same way or in another.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+use std::{env, io};
+
+use bytes::Bytes;
+use tokio::sync::watch;
+
+use super::batch::{Batch, Call};
+use super::local::{self, LocalProxy};
+use super::{Bootstrap, Connection, CustomCommand, Handoff, Role, Route};
+use super::{command, slurm, ssh, tm, transfer};
+use crate::clock;
+use crate::serve::PROXY_FLAG;
+use crate::wire::{HostId, LinkFailure, Settings, Status, Target, Up, describe};
+
+/// The pauses before each further try, for an sshd that sheds connections under load.
+const RETRY_PAUSES: [u64; 4] = [20, 100, 400, 1000];
+/// With ssh to fall back on, a silent scheduler gets one part in so many of the start timeout.
+const SCHEDULERS_SHARE: u32 = 3;
+
+/// Starts the children of one node.
+#[derive(Debug)]
+pub struct Starter {
+    settings: Arc<Settings>,
+    custom: Option<CustomCommand>,
+    state: Mutex<State>,
+    /// Changes when the node shuts down. Each batch holds a receiver until it is done.
+    closing: watch::Sender<()>,
+    /// The executable, once a host has asked for it.
+    parcel: OnceLock<Result<Bytes, String>>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    local: Option<Local>,
+    calls: HashMap<HostId, Call>,
+    /// Whether falling back was reported: to plain ssh, and to ssh under `pbs_attach`.
+    reported: [bool; 2],
+}
+
+/// What the root holds for the proxy of its own host.
+#[derive(Debug)]
+enum Local {
+    Forked(local::Forked),
+    /// The far end of the handoff, for a proxy that is yet to be started.
+    Pickup(OwnedFd),
+}
+
+impl Starter {
+    /// The starter of an inner node.
+    pub(crate) fn inner(settings: Arc<Settings>) -> Self {
+        Self {
+            settings,
+            custom: None,
+            state: Mutex::default(),
+            closing: watch::Sender::default(),
+            parcel: OnceLock::new(),
+        }
+    }
+
+    /// The starter of a root, and the way to hand descriptors to the proxy of its own host.
+    pub fn root(
+        settings: Settings,
+        forked: Option<LocalProxy>,
+        custom: Option<CustomCommand>,
+    ) -> io::Result<(Self, Handoff)> {
+        let (handoff, local) = match forked {
+            Some(proxy) => (proxy.handoff, Local::Forked(proxy.forked)),
+            None => Handoff::pair().map(|(handoff, far)| (handoff, Local::Pickup(far)))?,
+        };
+        let starter = Self {
+            custom,
+            ..Self::inner(Arc::new(settings))
+        };
+        starter.state().local = Some(local);
+        Ok((starter, handoff))
+    }
+
+    /// How the tree works.
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether the route is a scheduler's that has no business on `host`, which gets ssh.
+    fn is_beyond_scheduler(&self, host: &Target) -> bool {
+        self.settings.route.falls_back && (host.node_id.is_none() || host.user.is_some())
+    }
+
+    /// Announces the hosts that are about to be started, for the ways that start all at once.
+    pub(crate) fn expect(&self, hosts: &[Target]) {
+        let Settings {
+            route,
+            proxy,
+            start_timeout,
+            ..
+        } = &*self.settings;
+        let called =
+            |host: &&Target| !host.local && host.user.is_none() && !self.is_beyond_scheduler(host);
+        if !matches!(route.bootstrap, Bootstrap::Pbs | Bootstrap::Slurm) {
+            return;
+        }
+        let (ids, hosts): (Vec<_>, Vec<_>) = hosts
+            .iter()
+            .filter(called)
+            .map(|host| (host.id, host.name.clone()))
+            .unzip();
+        let (argv, env) = match route.bootstrap {
+            _ if hosts.is_empty() => return,
+            Bootstrap::Slurm => {
+                let srun = route.start_of_argv(slurm::options(&hosts));
+                (
+                    [srun, Role::Caller.argv(proxy)].concat(),
+                    slurm::environment(),
+                )
+            }
+            _ => {
+                let own = self.own_executable();
+                let mut argv = Role::Spawner.argv(own.canonicalize().unwrap_or(own.into()));
+                argv.push(proxy.into());
+                argv.extend(hosts.iter().map(OsString::from));
+                (argv, Vec::new())
+            }
+        };
+        let batch = Batch {
+            name: route.bootstrap.program(),
+            argv,
+            env,
+            hosts,
+            network: route.network.clone(),
+            patience: *start_timeout
+                / if route.falls_back {
+                    SCHEDULERS_SHARE
+                } else {
+                    1
+                },
+        };
+        self.state()
+            .calls
+            .extend(ids.into_iter().zip(batch.start(self.closing.subscribe())));
+    }
+
+    /// Tells the batches that their links are about to close.
+    pub(crate) fn close(&self) {
+        self.closing.send_replace(());
+    }
+
+    /// Waits until the batches' commands have ended.
+    pub(crate) async fn closed(&self) {
+        self.closing.closed().await;
+    }
+
+    /// The proxy's executable on this host, even if its file has been removed.
+    fn own_executable(&self) -> &Path {
+        match crate::serve::can_serve() {
+            true => Path::new("/proc/self/exe"),
+            false => &self.settings.proxy,
+        }
+    }
+
+    /// Starts a proxy for `host`. Each try has `limit`; `report` is told of a fall back to ssh.
+    pub(crate) async fn start(
+        &self,
+        host: &Target,
+        limit: Duration,
+        report: impl FnOnce(Up),
+    ) -> Result<Connection, LinkFailure> {
+        let (route, proxy) = (&self.settings.route, self.proxy_argv());
+        let local = host.local.then(|| self.state().local.take()).flatten();
+        let connection = match (local, &self.custom) {
+            (Some(Local::Forked(forked)), _) => forked.connect()?,
+            (Some(Local::Pickup(far)), _) => local::start(&proxy, far).await?,
+            (None, Some(custom)) => command::start(custom.0(&host.name, &proxy), None).await?,
+            _ if self.is_beyond_scheduler(host) => {
+                return self.log_in(&route.fallback(), &[], host, limit).await;
+            }
+            _ => {
+                let call = self.state().calls.remove(&host.id);
+                let outcome = match call {
+                    Some(call) => async { self.greet(call.arrival().await?, limit).await }.await,
+                    None => self.log_in(route, &[], host, limit).await,
+                };
+                return match outcome {
+                    Err(cause) if route.falls_back => {
+                        self.fall_back(host, limit, cause, report).await
+                    }
+                    outcome => outcome,
+                };
+            }
+        };
+        self.greet(connection, limit).await
+    }
+
+    fn proxy_argv(&self) -> Vec<OsString> {
+        vec![self.settings.proxy.clone().into(), PROXY_FLAG.into()]
+    }
+
+    /// Tries ssh under `pbs_attach`, which needs a live MoM, and then plain ssh.
+    async fn fall_back(
+        &self,
+        host: &Target,
+        limit: Duration,
+        cause: LinkFailure,
+        report: impl FnOnce(Up),
+    ) -> Result<Connection, LinkFailure> {
+        let route = self.settings.route.fallback();
+        let mut attached = None;
+        if self.settings.route.bootstrap == Bootstrap::Pbs
+            && let Some((program, job)) = tm::pbs_attach().zip(env::var_os("PBS_JOBID"))
+        {
+            attached = self
+                .log_in(&route, &[program.into(), "-j".into(), job], host, limit)
+                .await
+                .ok();
+        }
+        let is_attached = attached.is_some();
+        if !std::mem::replace(&mut self.state().reported[usize::from(is_attached)], true) {
+            report(Up::FellBack {
+                host: host.id,
+                cause,
+                attached: is_attached,
+            });
+        }
+        match attached {
+            Some(connection) => Ok(connection),
+            None => self.log_in(&route, &[], host, limit).await,
+        }
+    }
+
+    /// Starts a proxy behind one command of `route`, with `wrapper` in front of it on the host.
+    async fn log_in(
+        &self,
+        route: &Route,
+        wrapper: &[OsString],
+        host: &Target,
+        limit: Duration,
+    ) -> Result<Connection, LinkFailure> {
+        if host.user.is_some() && !route.takes_user() {
+            let (starter, cause) = (
+                route.bootstrap.program().into(),
+                "it cannot log in as another user".into(),
+            );
+            return Err(LinkFailure::Scheduler { starter, cause });
+        }
+        let (mut pauses, mut may_send) = (RETRY_PAUSES.into_iter(), route.sends_proxy);
+        loop {
+            let command = if may_send {
+                transfer::argv(&self.settings.proxy)
+            } else {
+                self.proxy_argv()
+            };
+            let connection =
+                command::start(route.argv(host, [wrapper, &command].concat()), None).await?;
+            let failure = match self.greet(connection, limit).await {
+                Ok(connection) => return Ok(connection),
+                Err(failure) => failure,
+            };
+            tracing::debug!(host = host.name, %failure, "the proxy did not start");
+            let is_ssh = matches!(route.bootstrap, Bootstrap::Auto | Bootstrap::Ssh);
+            match (&failure, pauses.next()) {
+                // The host has no shell for the script, but may have the proxy.
+                (LinkFailure::NoProxy { .. }, _) if may_send => may_send = false,
+                (_, Some(pause)) if is_ssh && ssh::may_pass(&failure) => {
+                    tokio::time::sleep(Duration::from_millis(pause)).await;
+                }
+                _ => return Err(failure),
+            }
+        }
+    }
+
+    /// Waits for the proxy's greeting, first sending the executable if the host asks for it.
+    async fn greet(
+        &self,
+        mut connection: Connection,
+        limit: Duration,
+    ) -> Result<Connection, LinkFailure> {
+        let greeting = async {
+            match connection.link.await_greeting().await {
+                Err(failure) if transfer::is_request(&failure) => {
+                    // If the host has given up, its own words say why.
+                    let _ = connection.link.send_raw(&self.parcel()?).await;
+                    connection.link.await_greeting().await
+                }
+                outcome => outcome,
+            }
+        };
+        let silent = LinkFailure::Silent {
+            after: limit,
+            said: String::new(),
+        };
+        match clock::within(limit, greeting).await.unwrap_or(Err(silent)) {
+            Ok(()) => Ok(connection),
+            Err(failure) => Err(match connection.carrier.explain(failure).await {
+                // The statuses of a shell that cannot find or run a command.
+                LinkFailure::Ended {
+                    status: Status::Exited(126 | 127),
+                    said,
+                    ..
+                } => LinkFailure::NoProxy {
+                    proxy: self.settings.proxy.clone(),
+                    said,
+                },
+                failure => failure,
+            }),
+        }
+    }
+
+    fn parcel(&self) -> Result<Bytes, LinkFailure> {
+        let path = self.own_executable();
+        let parcel = self
+            .parcel
+            .get_or_init(|| transfer::parcel(path).map_err(|error| describe(&error)));
+        parcel.clone().map_err(|error| LinkFailure::CannotRun {
+            starter: path.display().to_string(),
+            error,
+        })
+    }
+}

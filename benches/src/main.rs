@@ -12,7 +12,7 @@ mod stopwatch;
 mod table;
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::Parser;
 use rankrun_tests::Testbed;
@@ -32,11 +32,11 @@ struct Options {
     /// The most rounds for a row
     #[arg(long, default_value_t = 101)]
     rounds: usize,
-    /// After five rounds, start no more once a row has taken this long
+    /// After five rounds, start no more once a row's timed runs add up to this
     #[arg(long, value_name = "SECONDS", default_value_t = 20)]
     budget: u64,
     /// The time limit of one run
-    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 20)]
     timeout: u64,
     /// Time only these of the peers [default: all that are installed]
     #[arg(long, value_delimiter = ',', value_parser = contestant::PEERS.map(|mpi| mpi.name()))]
@@ -109,9 +109,9 @@ fn time(row: &Row, options: &Options) -> Option<Vec<Times>> {
     };
     let mut all: Vec<_> = row.contestants().filter(wanted).map(Times::new).collect();
 
-    let start = Instant::now();
     for round in 0..=options.rounds {
-        if round > 5 && start.elapsed().as_secs() >= options.budget {
+        let spent: Duration = all.iter().flat_map(|times| &times.samples).sum();
+        if round > 5 && spent.as_secs() >= options.budget {
             break;
         }
         all.rotate_left(1);

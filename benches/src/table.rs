@@ -21,9 +21,9 @@ impl Times {
         }
     }
 
-    /// Whether it fails so often that more runs would only use up time.
+    /// Whether it has failed too often to go on, since each hang takes the whole time limit.
     pub(crate) fn is_hopeless(&self) -> bool {
-        self.failures.len() > self.samples.len() + 1
+        self.failures.len() >= 3
     }
 
     /// In milliseconds.

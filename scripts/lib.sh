@@ -12,6 +12,9 @@ export RANKRUN_TESTS_CACHE=${RANKRUN_TESTS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache
 # shellcheck disable=SC2034
 build_packages=(ca-certificates gcc libc6-dev pkgconf libhwloc-dev libudev-dev)
 
+# The library that installs conda-forge's packages.
+rattler='py-rattler==0.30.*'
+
 say() { echo "==> $*" >&2; }
 
 die() {
@@ -53,32 +56,6 @@ install_packages() (
 -o DPkg::Lock::Timeout=600 --no-install-recommends install ${missing[*]}" >&2 9<&-
 )
 
-# Succeeds if the Rust on PATH is as new as Cargo.toml asks.
-rust_is_recent() {
-    local wanted found
-    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-    found=$(cargo --version 2>/dev/null | cut -d' ' -f2) || return
-    printf '%s\n' "$wanted" "$found" | sort --check=quiet --version-sort
-}
-
-# Leaves a recent Rust on PATH. The user's own default toolchain is never changed.
-install_rust() {
-    rust_is_recent && return
-    if ! command -v rustup >/dev/null; then
-        if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
-            # Debian 12 has no rustup, but keeps a current Rust under these names.
-            install_packages cargo-web rustc-web rustfmt-web rust-web-clippy
-            PATH=/usr/bin:$PATH
-            return
-        fi
-        install_packages rustup
-    fi
-    export RUSTUP_TOOLCHAIN=stable
-    rust_is_recent && return
-    say "installing the stable Rust toolchain with rustup"
-    rustup toolchain install stable --no-self-update
-}
-
 # provide FOLDER INSTALLER SPEC...: fills a folder of the cache, unless it already holds these specs.
 # The list of specs is written last, so an interrupted install is redone.
 provide() {
@@ -94,4 +71,24 @@ provide() {
 from_pypi() {
     /usr/bin/python3 -m venv "$1" # Debian's Python, which the test hosts have too.
     "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
+}
+
+from_conda() {
+    provide rattler from_pypi "$rattler"
+    "$RANKRUN_TESTS_CACHE/rattler/bin/python" scripts/conda_env.py "$@"
+}
+
+# Leaves a Rust on PATH that is as new as Cargo.toml asks: the user's own, else conda-forge's in the
+# cache. Debian's is too old.
+install_rust() {
+    local wanted found
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    found=$(cargo --version 2>/dev/null | cut -d' ' -f2) || true
+    printf '%s\n' "$wanted" "$found" | sort --check=quiet --version-sort && return
+    install_packages python3-venv
+    (
+        lock libraries
+        provide rust from_conda "rust >=$wanted"
+    )
+    PATH=$RANKRUN_TESTS_CACHE/rust/bin:$PATH
 }

@@ -164,3 +164,10 @@ impl Testbed {
         host.unwrap_or_else(|| panic!("there is no test host {name}"))
     }
 }
+
+impl Drop for Testbed {
+    /// The hosts go side by side, rather than each in its turn.
+    fn drop(&mut self) {
+        self.hosts.iter_mut().for_each(Host::shut_down);
+    }
+}

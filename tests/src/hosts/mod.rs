@@ -192,6 +192,11 @@ impl Host {
         self.server = Process::find(server.pid().cast_unsigned());
     }
 
+    /// Tells it to go, without waiting.
+    pub(crate) fn shut_down(&mut self) {
+        self.holder.0.stdin = None;
+    }
+
     fn server(&self) -> &Process {
         self.server.as_ref().expect("the host is up")
     }

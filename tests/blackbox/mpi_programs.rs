@@ -1,4 +1,4 @@
-//! Unmodified programs linked to each PMI library, on one host and on three.
+//! Real programs find their place: in C and Fortran, with Slurm's libpmi2, and Intel's benchmark.
 
 use rankrun_tests::{Mpi, Testbed, require};
 
@@ -46,27 +46,15 @@ fn on_three_hosts(mpi: Mpi, source: &str) {
     }
 }
 
-/// One test for each library and language, which calls `$check`.
-macro_rules! for_each_program {
-    ($check:ident) => {
-        for_each_program!($check:
-            mpich_4_runs_c Mpich4 "placement.c",
-            mpich_4_runs_fortran Mpich4 "placement.f90",
-            mpich_5_runs_c Mpich5 "placement.c",
-            mvapich_runs_c Mvapich "placement.c",
-            intel_mpi_runs_c Intel "placement.c",
-            slurms_libpmi2_runs_c SlurmPmi2 "placement_pmi2.c"
-        );
-    };
-    ($check:ident: $($name:ident $mpi:ident $source:literal),*) => {$(
-        #[test]
-        fn $name() {
-            $check(Mpi::$mpi, $source);
-        }
-    )*};
+#[test]
+fn fortran_runs() {
+    on_one_host(Mpi::Mpich4, "placement.f90");
 }
 
-for_each_program!(on_one_host);
+#[test]
+fn slurms_libpmi2_runs() {
+    on_one_host(Mpi::SlurmPmi2, "placement_pmi2.c");
+}
 
 fn intels_benchmark_runs(bed: &Testbed, flags: &str) {
     let Some(()) = require(Mpi::Intel.is_installed(), "Intel MPI") else {
@@ -104,18 +92,6 @@ fn mvapich_runs_over_pmi_2() {
 }
 
 #[test]
-fn mpi_abort_gives_its_code_under_every_library() {
-    let bed = Testbed::local();
-    for mpi in [Mpi::Mpich4, Mpi::Mpich5, Mpi::Mvapich, Mpi::Intel] {
-        let Some(abort) = bed.compile(mpi, "abort.c") else {
-            continue;
-        };
-        let done = bed.rankrun(&format!("-n 2 {abort} 42")).mpi(mpi).run();
-        done.status(42).says_once(["rank 1", "42"]);
-    }
-}
-
-#[test]
 fn a_rank_that_never_calls_init_ends_a_real_job() {
     let bed = Testbed::local();
     let Some(hello) = bed.compile(Mpi::Mpich4, "hello.c") else {
@@ -144,8 +120,22 @@ fn a_wrapper_that_closes_the_socket_is_told_of_port_mode_and_works_with_it() {
 
 mod multi_host {
     use super::*;
+    use crate::libraries::for_libraries;
 
-    for_each_program!(on_three_hosts);
+    for_libraries!(c_runs_uneven_and_cyclic);
+    fn c_runs_uneven_and_cyclic(mpi: Mpi) {
+        on_three_hosts(mpi, "placement.c");
+    }
+
+    #[test]
+    fn fortran_runs_uneven_and_cyclic() {
+        on_three_hosts(Mpi::Mpich4, "placement.f90");
+    }
+
+    #[test]
+    fn slurms_libpmi2_runs_uneven_and_cyclic() {
+        on_three_hosts(Mpi::SlurmPmi2, "placement_pmi2.c");
+    }
 
     #[test]
     fn intel_mpi_runs_its_benchmark() {

@@ -177,13 +177,14 @@ fn a_stalled_reader_stalls_only_the_writers(bed: &Testbed, flags: &str) {
         bed.dir().join("exchanged").exists()
     });
 
-    let processes = job.processes();
-    let writers = processes
-        .iter()
-        .filter(|p| p.is("rank") && p.command.contains("flood"));
-    let counters: Vec<_> = writers
-        .map(|writer| format!("/proc/{}/io", writer.pid))
-        .collect();
+    let is_writer = |p: &Process| p.is("rank") && p.command.contains("flood");
+    let mut counters = Vec::new();
+    job.wait_until("both writers run", || {
+        let writers = job.processes().into_iter().filter(is_writer);
+        counters = writers.map(|p| format!("/proc/{}/io", p.pid)).collect();
+        // The other ranks' copies have nothing to write, and go.
+        counters.len() == 2
+    });
     let (mut last, mut unchanged) = (Vec::new(), 0);
     job.wait_until("the writers are held up", || {
         let now: Vec<_> = counters
@@ -194,7 +195,11 @@ fn a_stalled_reader_stalls_only_the_writers(bed: &Testbed, flags: &str) {
         last = now;
         unchanged == 20
     });
-    for process in processes.iter().filter(|process| process.is("rankrun")) {
+    for process in job
+        .processes()
+        .iter()
+        .filter(|process| process.is("rankrun"))
+    {
         assert!(
             process.peak_memory() < Some(64 << 10),
             "{process:?} holds too much"

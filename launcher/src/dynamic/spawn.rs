@@ -33,11 +33,9 @@ pub(crate) fn job(
     job.stdin_ranks = InputRanks::Some(Vec::new());
     (job.placement, job.ranks_per_host, job.cyclic) = (None, None, false);
     // A plan knows of one world only, and would put the children on their parents' cores.
-    job.pinning = rankrun_pinning::Request {
-        policy: rankrun_pinning::Policy::Unbound,
-        allow_cpus: launch.pinning.allow_cpus.clone(),
-        ..Default::default()
-    };
+    // What limits the whole launch, such as its share of a pool, still holds.
+    job.pinning.policy = rankrun_pinning::Policy::Unbound;
+    (job.pinning.memory, job.pinning.gpus) = (None, None);
 
     job.programs.clear();
     for (wanted, variables) in programs {

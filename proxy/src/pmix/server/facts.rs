@@ -132,6 +132,14 @@ pub(super) fn world(
         ),
         text("OMPI_APP_SIZES", joined(programs.iter().map(|p| p.1), " ")),
     ];
+    for (appnum, &(first, size)) in (0..).zip(&programs) {
+        let program = vec![
+            number(PMIX_APPNUM, PMIX_UINT32, appnum),
+            number(PMIX_APP_SIZE, PMIX_UINT32, size),
+            number(PMIX_APPLDR, PMIX_PROC_RANK, first),
+        ];
+        facts.push((PMIX_APP_INFO_ARRAY.into(), Value::List(program)));
+    }
     if let Some(local) = &local {
         facts.extend([
             path(PMIX_TMPDIR, local.directory),

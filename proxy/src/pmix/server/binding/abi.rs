@@ -58,6 +58,9 @@ constants! {
     PMIX_SERVER_TMPDIR: &str = "pmix.srvr.tmpdir";
     PMIX_SYSTEM_TMPDIR: &str = "pmix.sys.tmpdir";
 
+    PMIX_APPLDR: &str = "pmix.aldr";
+    PMIX_APP_INFO_ARRAY: &str = "pmix.app.arr";
+    PMIX_APP_SIZE: &str = "pmix.app.size";
     PMIX_APPNUM: &str = "pmix.appnum";
     PMIX_CPUSET: &str = "pmix.cpuset";
     PMIX_CREDENTIAL: &str = "pmix.cred";

@@ -312,8 +312,11 @@ fn variable((name, value): (&str, &str)) -> (OsString, OsString) {
 /// The settings that MPI libraries need when both PMI and PMIx are on offer.
 fn defaults(service: &Service, spec: &JobSpec, host: u32, oversubscribed: bool) -> Variables {
     // MPICH 5 refuses to choose. Open MPI 4 runs each rank alone unless it is told that it need not
-    // look for its own launcher, and spins on a shared CPU unless it knows.
-    let needed = [("MPIR_CVAR_PMI_VERSION", "1"), ("OMPI_MCA_schizo", "^orte")];
+    // look for its own launcher or for srun, and spins on a shared CPU unless it knows.
+    let needed = [
+        ("MPIR_CVAR_PMI_VERSION", "1"),
+        ("OMPI_MCA_schizo", "^orte,slurm"),
+    ];
     let sharing = oversubscribed.then_some(("OMPI_MCA_mpi_oversubscribe", "1"));
     let mut variables: Variables = needed.into_iter().chain(sharing).map(variable).collect();
 

@@ -140,7 +140,7 @@ impl Batch {
                     if let Some((host, cause)) = text.split_once('\t') && roll.fail(host, cause) {
                         listener.strike(host);
                     } else {
-                        if text.contains(": task") {
+                        if is_task_end(&text) {
                             patience = patience.min(AFTER_A_FAILURE);
                             deadline.set(silence(patience));
                         }
@@ -166,6 +166,11 @@ impl Batch {
     }
 }
 
+/// Whether srun is reporting that tasks have ended, as in `n[1-2]: tasks 0-1: Killed`.
+fn is_task_end(line: &str) -> bool {
+    line.contains(": task")
+}
+
 /// Ends after `limit`, not counting time for which the launcher was stopped.
 async fn silence(limit: Duration) {
     clock::within(limit, std::future::pending::<()>()).await;
@@ -173,12 +178,9 @@ async fn silence(limit: Duration) {
 
 impl Roll {
     fn failure(&self, cause: impl ToString) -> LinkFailure {
-        let cause = cause.to_string();
-        // srun signs its own words.
-        let cause = cause.replace(&format!("{}: error: ", self.name), "");
         LinkFailure::Scheduler {
             starter: self.name.into(),
-            cause,
+            cause: cause.to_string(),
         }
     }
 
@@ -210,13 +212,16 @@ impl Roll {
         let obit = line
             .split(": ")
             .find_map(|field| self.arrived.remove(field));
+        // What is kept is told of every host, so the name of whoever said it must go.
+        let words = line.rsplit("error: ").next().unwrap_or_default();
+        let is_news = !self
+            .said
+            .iter()
+            .any(|said| said == words || is_task_end(words));
         match obit {
-            Some(obit) => drop(obit.send(self.failure(line))),
-            None if self.said.len() < KEPT_LINES
-                && !line.is_empty()
-                && !self.said.contains(&line) =>
-            {
-                self.said.push(line)
+            Some(obit) => drop(obit.send(self.failure(words))),
+            None if is_news && !words.is_empty() && self.said.len() < KEPT_LINES => {
+                self.said.push(words.into())
             }
             None => {}
         }

@@ -4,6 +4,7 @@
 //! Docker containers.
 
 mod check;
+mod containers;
 mod dynamic;
 mod endings;
 mod environment;
@@ -14,6 +15,7 @@ mod mpi_programs;
 mod pmix;
 mod pool;
 mod proxies;
+mod schedulers;
 mod signals;
 mod streams;
 mod testbed;

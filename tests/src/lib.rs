@@ -41,7 +41,7 @@ pub use nix::sys::signal::Signal;
 pub use process::Process;
 pub use run::Run;
 pub use running::Running;
-pub use workspace::{cache, repository};
+pub use workspace::{binaries, cache, repository};
 
 /// How long anything may take, unless a test says otherwise. It only catches hangs, so it is long
 /// enough for a machine under heavy load.

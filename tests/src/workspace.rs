@@ -21,8 +21,8 @@ pub fn cache() -> PathBuf {
     })
 }
 
-/// The folder of `rankrun`, `rank` and `testhost`, built with the same profile as this program.
-pub(crate) fn binaries() -> &'static Path {
+/// The folder of `rankrun`, `rank`, `testhost` and the stand-in TM library, built with the same profile as this program.
+pub fn binaries() -> &'static Path {
     static FOLDER: LazyLock<PathBuf> =
         LazyLock::new(|| env::var_os("RANKRUN_TESTS_BIN").map_or_else(build, PathBuf::from));
     &FOLDER
@@ -33,10 +33,10 @@ fn build() -> PathBuf {
     let mut folders = program.ancestors().skip(1);
     let folder = folders.find(|folder| !folder.ends_with("deps"));
     // One at a time: built together, the packages would share features and be compiled afresh.
-    for package in ["rankrun", "rankrun-tests"] {
+    for package in ["rankrun", "rankrun-tests", "tm-stand-in"] {
         let mut cargo = Command::new(env!("CARGO"));
         cargo.current_dir(repository());
-        cargo.args(["build", "--bins", "--package", package]);
+        cargo.args(["build", "--package", package]);
         output(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
     }
     folder.expect("cargo's output folder").into()

@@ -1,0 +1,114 @@
+//! Grid Engine and LSF, with scripts in place of `qrsh` and `blaunch`, and the variables that
+//! choose a launcher.
+
+use rankrun_tests::{Hosts, Testbed};
+
+/// Three hosts, and a `program` that takes `options HOST COMMAND` and logs from where and to where.
+fn with_starter(program: &str, options: &str) -> Option<Testbed> {
+    let bed = Hosts::new(3).stand_in().start()?;
+    let body = format!(
+        "for option in {options}; do [[ $1 == \"$option\" ]] || exit 64; shift; done
+        echo $(hostname) to $1 >> {}/starts; exec ssh \"$@\"",
+        bed.dir().display()
+    );
+    bed.script(program, &body);
+    Some(bed)
+}
+
+#[track_caller]
+fn assert_starts(bed: &Testbed, starts: &[&str]) {
+    bed.sh("cat starts; rm starts")
+        .run()
+        .lines(starts.iter().copied());
+}
+
+const PE_HOSTFILE: &str = "a 1 q@a UNDEFINED\nb.test 2 q@b.test UNDEFINED\nc 1 q@c 0,0\n";
+
+#[test]
+fn grid_engine_starts_every_other_host_from_the_first_with_qrsh() {
+    let Some(bed) = with_starter("qrsh", "-inherit") else {
+        return;
+    };
+    let run = bed
+        .rankrun("--fan-out 1 hostname")
+        .env("PE_HOSTFILE", bed.write("pe", PE_HOSTFILE));
+    run.run().success().lines(["a", "b", "b", "c"]);
+    assert_starts(&bed, &["a to b.test", "a to c"]);
+}
+
+#[test]
+fn a_parallel_environment_that_forbids_qrsh_falls_back_to_ssh_quoting_it() {
+    let Some(bed) = Hosts::new(3).stand_in().start() else {
+        return;
+    };
+    bed.script(
+        "qrsh",
+        "echo 'error: executing task of job 3 failed' >&2; exit 1",
+    );
+    let run = bed
+        .rankrun("hostname")
+        .env("PE_HOSTFILE", bed.write("pe", PE_HOSTFILE));
+    let done = run.clone().run();
+    done.status(0)
+        .lines(["a", "b", "b", "c"])
+        .says_once(["executing task of job 3 failed", "ssh"]);
+    run.env("HYDRA_LAUNCHER", "sge")
+        .run()
+        .status(125)
+        .prints("")
+        .says_once(["qrsh"]);
+}
+
+#[test]
+fn lsf_starts_every_other_host_with_blaunch() {
+    let Some(bed) = with_starter("blaunch", "") else {
+        return;
+    };
+    let run = bed
+        .rankrun("hostname")
+        .env("LSB_JOBID", "3")
+        .env("LSB_MCPU_HOSTS", "a 2 b 3 ");
+    run.run().success().lines(["a", "a", "b", "b", "b"]);
+    assert_starts(&bed, &["a to b"]);
+}
+
+#[test]
+fn the_peers_variables_choose_the_launcher_its_program_and_its_arguments() {
+    let Some(bed) = with_starter("site-launch", "-q 'two words'") else {
+        return;
+    };
+    for [name, program, arguments] in [
+        [
+            "HYDRA_LAUNCHER",
+            "HYDRA_LAUNCHER_EXEC",
+            "HYDRA_LAUNCHER_EXTRA_ARGS",
+        ],
+        [
+            "I_MPI_HYDRA_BOOTSTRAP",
+            "I_MPI_HYDRA_BOOTSTRAP_EXEC",
+            "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+        ],
+    ] {
+        let run = bed
+            .rankrun("-hosts b hostname")
+            .env(name, "lsf")
+            .env(program, "site-launch");
+        run.env(arguments, "-q 'two words'")
+            .run()
+            .success()
+            .prints("b\n");
+        assert_starts(&bed, &["a to b"]);
+    }
+}
+
+#[test]
+fn rsh_gets_none_of_the_options_of_ssh() {
+    let Some(bed) = with_starter("rsh", "") else {
+        return;
+    };
+    bed.rankrun("-launcher rsh -hosts b hostname")
+        .run()
+        .success()
+        .prints("b\n");
+    assert_starts(&bed, &["a to b"]);
+}

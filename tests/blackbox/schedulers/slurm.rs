@@ -1,0 +1,230 @@
+//! A real Slurm on three test hosts, with jobs from a user who is not root.
+//!
+//! Its daemons run inside the hosts, on a configuration and a key made for the one test.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use rankrun_tests::{Finished, Hosts, Mpi, Run, Running, Signal, Testbed, eventually, require};
+
+use super::{CHECKPOINTING, SIDE_BY_SIDE, SIDE_BY_SIDE_PRINTS};
+
+/// Hosts whose ssh refuses every login, so that only Slurm can start anything.
+fn hosts() -> Option<Testbed> {
+    let daemons = [
+        "/usr/sbin/slurmctld",
+        "/usr/sbin/slurmd",
+        "/usr/sbin/munged",
+    ];
+    require(daemons.iter().all(|path| Path::new(path).exists()), "Slurm")?;
+    let bed = Hosts::new(3).stand_in().start()?;
+    bed.write(bed.etc_ssh().join("only-from"), "nowhere");
+    Some(bed)
+}
+
+struct Slurm<'bed> {
+    bed: &'bed Testbed,
+    _daemons: Vec<Running<'bed>>,
+}
+
+fn configured<'bed>(run: Run<'bed>, bed: &Testbed) -> Run<'bed> {
+    run.env("SLURM_CONF", bed.home().join("slurm.conf"))
+}
+
+impl<'bed> Slurm<'bed> {
+    fn start(bed: &'bed Testbed) -> Self {
+        let sh = |script: &str| configured(bed.sh(script), bed);
+        let hardware = bed.sh("slurmd -C | head -1 | cut -d' ' -f2-6").run().stdout;
+        let home = bed.home().display().to_string();
+        let configuration = format!(
+            "ClusterName=test
+            SlurmctldHost=a
+            SlurmUser=root
+            AuthInfo=socket={home}/munge
+            StateSaveLocation=/run/state
+            SlurmdSpoolDir=/run/spool
+            ProctrackType=proctrack/linuxproc
+            TaskPlugin=task/affinity
+            SelectType=select/cons_tres
+            SelectTypeParameters=CR_Core
+            SchedulerParameters=batch_sched_delay=0
+            MailProg=/bin/true
+            PartitionName=all Nodes=ALL Default=YES
+            NodeName=a,b,c {hardware}"
+        );
+        bed.write(bed.home().join("slurm.conf"), configuration);
+        let key = bed.write(bed.home().join("key"), home.repeat(2));
+        fs::set_permissions(key, Permissions::from_mode(0o600)).unwrap();
+
+        let munge = "exec munged --foreground --force --socket ~/munge --key-file ~/key \
+            --pid-file /run/munge.pid --seed-file /run/munge.seed";
+        let mut daemons = vec![sh(munge).start()];
+        daemons[0].wait_until("munge listens", || bed.home().join("munge").exists());
+        daemons.push(sh("exec slurmctld -D").start());
+        daemons[1].wait_until("slurmctld listens", || {
+            sh("ss -Htln | grep -q :6817").run().code == 0
+        });
+        daemons.extend(
+            bed.names()
+                .iter()
+                .map(|host| sh("exec slurmd -D").on(host).start()),
+        );
+        daemons[1].wait_until("the hosts are idle", || {
+            sh("sinfo -ho '%t %D'").run().stdout == "idle 3\n"
+        });
+        Self {
+            bed,
+            _daemons: daemons,
+        }
+    }
+
+    fn user(&self, script: &str) -> Run<'_> {
+        configured(self.bed.sh(script), self.bed).unprivileged()
+    }
+
+    /// Submits a job script, and returns the job's id.
+    fn submit(&self, options: &str, script: &str) -> String {
+        self.bed.write(
+            "job.sh",
+            format!(
+                "#!/bin/bash\ntrap : TERM\n({script})\necho $? > status.new; mv status.new status\n"
+            ),
+        );
+        let sbatch =
+            format!("rm -f status out err; sbatch --parsable -o out -e err {options} job.sh");
+        self.user(&sbatch).run().success().stdout.trim().into()
+    }
+
+    fn wait_for_output(&self, text: &str, times: usize) {
+        let output = || fs::read_to_string(self.bed.dir().join("out")).unwrap_or_default();
+        eventually(text, || output().matches(text).count() >= times);
+    }
+
+    /// Waits for the job's end, and for every process of it to go.
+    fn outcome(&self) -> Finished {
+        eventually("the job ends", || self.bed.dir().join("status").exists());
+        eventually("nothing of the job is left", || {
+            let mut all = self
+                .bed
+                .names()
+                .into_iter()
+                .flat_map(|host| self.bed.processes_on(host));
+            !all.any(|process| {
+                ["rankrun", "rank", "srun", "slurmstepd"]
+                    .iter()
+                    .any(|name| process.is(name))
+            })
+        });
+        self.bed.sh("cat out; cat err >&2; exit $(<status)").run()
+    }
+
+    fn batch(&self, options: &str, script: &str) -> Finished {
+        self.submit(options, script);
+        self.outcome()
+    }
+}
+
+#[test]
+fn a_plain_launch_runs_the_jobs_tasks_in_one_step_with_any_mpi() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    let step = "rankrun sh -c 'echo $(hostname) $SLURMD_NODENAME $(xargs -0n1 < /proc/$PPID/environ | grep ^SLURM_STEP_ID=)'";
+    let done = slurm.batch("-N3 -n4", step);
+    done.success()
+        .lines(["a a", "a a", "b b SLURM_STEP_ID=0", "c c SLURM_STEP_ID=0"]);
+    for mpi in [Mpi::Mpich4, Mpi::OpenMpi4] {
+        let Some(hello) = bed.compile(mpi, "hello.c") else {
+            return;
+        };
+        let done = slurm.batch("-N3", &format!("rankrun {hello} | grep -c 'of 3'"));
+        done.success().prints("3\n");
+    }
+}
+
+#[test]
+fn a_proxy_sees_all_the_cpus_of_the_job_and_no_others() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    // The script's own count is the job's on the first host, and all hosts are alike.
+    let script = "export SRUN_CPUS_PER_TASK=1 SLURM_EXACT=1 SLURM_CPU_BIND=cores SLURM_LABELIO=1
+        rankrun -ppn 1 nproc | grep -cx $SLURM_CPUS_ON_NODE";
+    for options in ["-N3 --exclusive", "-N3 -n3"] {
+        slurm.batch(options, script).success().prints("3\n");
+    }
+    // An interactive shell is bound to one core, which its ranks need not share.
+    bed.script(
+        "shell",
+        "test $SLURM_PROCID = 0 || exit 0; rankrun -ppn 1 nproc | grep -cx $SLURM_CPUS_ON_NODE",
+    );
+    let interactive = slurm.user("srun --quiet --pty -N2 --exclusive --cpu-bind=cores shell");
+    interactive.terminal().run().success().prints("2\n");
+}
+
+#[test]
+fn launches_run_side_by_side_and_from_a_host_outside_the_allocation() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    slurm
+        .batch("-N3", SIDE_BY_SIDE)
+        .success()
+        .lines(SIDE_BY_SIDE_PRINTS);
+    slurm
+        .user("salloc --quiet -N2 -w b,c rankrun hostname")
+        .run()
+        .success()
+        .lines(["b", "c"]);
+}
+
+#[test]
+fn ranks_get_their_grace_when_the_job_is_cancelled() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    bed.script("checkpointing", CHECKPOINTING);
+    for scancel in ["scancel", "scancel --full --signal=TERM"] {
+        let job = slurm.submit("-N3", "exec rankrun checkpointing");
+        slurm.wait_for_output("ready", 3);
+        slurm.user(&format!("{scancel} {job}")).run().success();
+        let saved = [
+            "ready",
+            "ready",
+            "ready",
+            "saved on a",
+            "saved on b",
+            "saved on c",
+        ];
+        slurm.outcome().status(143).lines(saved);
+    }
+}
+
+#[test]
+fn failures_are_told_in_slurms_words() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    let missing = slurm.batch(
+        "-N3",
+        "rankrun -launcher slurm -hosts b,c --proxy /opt/none/rankrun true",
+    );
+    missing
+        .status(125)
+        .says_once(["/opt/none/rankrun", "No such file or directory"]);
+
+    slurm.submit("-N3", "rankrun rank say=ready hang");
+    slurm.wait_for_output("ready", 3);
+    let proxies = bed
+        .processes_on("b")
+        .into_iter()
+        .filter(|process| process.is("rankrun"));
+    proxies.for_each(|process| process.signal(Signal::SIGKILL));
+    slurm.outcome().status(125).says_once(["b", "Killed"]);
+
+    fs::remove_file(bed.etc_ssh().join("only-from")).unwrap();
+    let refused = slurm.batch(
+        "-N3",
+        "HYDRA_BOOTSTRAP=slurm SLURM_JOB_ID=999 rankrun hostname",
+    );
+    refused
+        .status(0)
+        .lines(["a", "b", "c"])
+        .says_once(["srun", "999", "ssh"]);
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rankrun_pinning::HostPlan;
 use rankrun_proxy::wire::{Ending, Order, Report, Task, Trouble};
 
-use crate::launch::prepare::{Failures, Patience, Sites, local_hosts};
+use crate::launch::prepare::{Answers, Failures, Patience, Sites, local_hosts};
 use crate::launch::{Launch, spec};
 use crate::placement::{Host, Placement};
 use crate::{Failure, Job};
@@ -56,22 +56,7 @@ impl Launch {
             placement: Arc::new(placement),
             by_host: reached.answers,
         };
-        let mut spec = spec::build(&self.job, &sites).map_err(|failure| vec![failure])?;
-        spec.hold = true;
-        let pick = |report| match report {
-            Report::Prepared(host, plan) => Some((host, *plan)),
-            _ => None,
-        };
-        let (task, call_off) = (Task::Run(Arc::new(spec)), [Order::End(Ending::KILL)]);
-        let plans = self
-            .ask(
-                &sites.placement.hosts,
-                &sites.by_host,
-                task,
-                &call_off,
-                pick,
-            )
-            .await?;
+        let plans = self.ask_for_plans(&self.job.clone(), &sites).await?;
         if plans
             .failures
             .iter()
@@ -84,6 +69,29 @@ impl Launch {
             hosts: plans.answers,
             unanswered: [reached.failures, plans.failures].concat(),
         })
+    }
+
+    /// How the hosts would bind the ranks of `job`. None of them starts.
+    pub(crate) async fn ask_for_plans(
+        &mut self,
+        job: &Job,
+        sites: &Sites,
+    ) -> Result<Answers<HostPlan>, Failures> {
+        let mut spec = spec::build(job, sites).map_err(|failure| vec![failure])?;
+        spec.hold = true;
+        let pick = |report| match report {
+            Report::Prepared(host, plan) => Some((host, *plan)),
+            _ => None,
+        };
+        let (task, call_off) = (Task::Run(Arc::new(spec)), [Order::End(Ending::KILL)]);
+        self.ask(
+            &sites.placement.hosts,
+            &sites.by_host,
+            task,
+            &call_off,
+            pick,
+        )
+        .await
     }
 
     async fn place_leniently(&mut self) -> Result<Placement, Failures> {

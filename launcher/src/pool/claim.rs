@@ -7,11 +7,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use rankrun_pinning::{Level, Policy};
+use rankrun_pinning::Policy;
 use rankrun_proxy::JOB_VARIABLE;
 use rankrun_proxy::clock::Clock;
 
-use super::roster::{Roster, fingerprint};
+use super::needs::Needs;
+use super::roster::{PoolHost, Roster, fingerprint};
 use super::slots::{Answer, Claim, Freedom, Grant, Wish};
 use super::{FromPool, ToPool};
 use crate::hosts::{Entry, HostList};
@@ -52,8 +53,19 @@ impl Launch {
         loop {
             let is_local = local_hosts(&self.job, &placement.hosts);
             let positions = roster.find(placement.hosts.iter().zip(is_local));
-            let claim = (!holds_no_slots)
-                .then(|| claim(&self.job, request.as_ref(), &placement, &positions));
+            let claim = match holds_no_slots {
+                true => None,
+                false => {
+                    let needs = self.needs(&roster, &placement, &positions).await?;
+                    Some(claim(
+                        &self.job,
+                        &needs,
+                        request.as_ref(),
+                        &placement,
+                        &positions,
+                    ))
+                }
+            };
             let down = match self.await_answer(claim, placement.size()).await? {
                 Answer::Never(down) => down,
                 Answer::Granted(grants) => {
@@ -119,6 +131,13 @@ impl Launch {
             .filter(|grant| grant.share.slots.len() < grant.share.of as usize);
         let parts = parts.map(|grant| (roster.hosts[grant.host].id, grant.share.clone()));
         self.seat.shares = parts.collect();
+        // Slots that share cores are the pool's doing, and no news at each launch.
+        let is_crowded = |host: &PoolHost| {
+            host.slots > host.cores && self.seat.shares.iter().any(|(id, _)| *id == host.id)
+        };
+        self.job.pinning.oversubscribe |= grants
+            .iter()
+            .any(|grant| is_crowded(&roster.hosts[grant.host]));
     }
 }
 
@@ -166,6 +185,7 @@ fn host_list(roster: &Roster, job: &Job) -> HostList {
 
 fn claim(
     job: &Job,
+    needs: &Needs,
     request: Option<&Request>,
     placement: &Placement,
     positions: &[Option<usize>],
@@ -187,25 +207,20 @@ fn claim(
             // This host may come under two names.
             let index = *wish_of.entry(position).or_insert(wishes.len());
             if index == wishes.len() {
+                let (cells, cells_a_rank) = needs.on(position);
                 wishes.push(Wish {
                     host: position,
                     usual: 0,
                     most: 0,
+                    cells,
+                    cells_a_rank,
                 });
             }
             wishes[index].usual += usual;
             wishes[index].most += host.slots.unwrap_or(1).max(usual);
         }
     }
-    let width = match &job.pinning.policy {
-        Policy::Layout(layout) if layout.bind.level <= Level::Core => layout.bind.count,
-        _ => 1,
-    };
-    Claim {
-        wishes,
-        freedom,
-        width,
-    }
+    Claim { wishes, freedom }
 }
 
 fn freedom(job: &Job, request: &Request, placement: &Placement) -> Freedom {

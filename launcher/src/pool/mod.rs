@@ -9,6 +9,7 @@
 mod builder;
 mod claim;
 mod members;
+mod needs;
 mod remote;
 mod roster;
 mod seat;

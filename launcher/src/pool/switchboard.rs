@@ -132,7 +132,7 @@ impl Switchboard {
             Call::Say(launch, message) => self.handle_message(launch, message),
             Call::Leave(launch) => self.handle_leave(launch),
             Call::Share(roster, events) => {
-                self.slots = Slots::new(roster.hosts.iter().map(|host| (host.slots, host.cores)));
+                self.slots = Slots::new(roster.hosts.iter().map(|host| host.slots));
                 self.shared = Some((roster, events));
             }
             Call::Terminate(signal, count) => {

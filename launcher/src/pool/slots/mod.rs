@@ -3,10 +3,16 @@
 //! No slot has two holders. Launches are served in the order of their numbers: one may pass an
 //! earlier one only on hosts that the earlier has no use for, so none starves.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+mod shelf;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use rankrun_pinning::Share;
 use serde::{Deserialize, Serialize};
+
+use self::shelf::Shelf;
 
 /// The slots that a launch needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,8 +20,6 @@ pub(crate) struct Claim {
     /// The hosts that it may use, each once, in the order in which it likes them.
     pub(super) wishes: Vec<Wish>,
     pub(super) freedom: Freedom,
-    /// The cores that each rank is to be bound to.
-    pub(super) width: u32,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -26,6 +30,9 @@ pub(super) struct Wish {
     pub(super) usual: u32,
     /// The most ranks that it may get.
     pub(super) most: u32,
+    /// Into how many [cells](shelf) the host is cut, and how many of those a rank needs. Neither is 0.
+    pub(super) cells: u32,
+    pub(super) cells_a_rank: u32,
 }
 
 /// Where ranks may go when their usual hosts are busy.
@@ -56,14 +63,6 @@ pub(crate) struct Grant {
     pub(super) share: Share,
 }
 
-/// The slots of one host.
-struct Shelf {
-    slots: u32,
-    cores: u32,
-    taken: BTreeSet<u32>,
-    is_up: bool,
-}
-
 #[derive(Default)]
 pub(super) struct Slots {
     shelves: Vec<Shelf>,
@@ -72,45 +71,11 @@ pub(super) struct Slots {
     answers: VecDeque<(u32, Answer)>,
 }
 
-impl Shelf {
-    /// How many slots it takes to give `ranks` ranks `width` cores each, or else the whole host.
-    fn cost(&self, ranks: u32, width: u32) -> u32 {
-        let each = self.slots_a_rank(width);
-        ranks.saturating_mul(each).min(self.slots).max(ranks)
-    }
-
-    fn slots_a_rank(&self, width: u32) -> u32 {
-        match width {
-            ..=1 => 1,
-            _ => width.saturating_mul(self.slots).div_ceil(self.cores.max(1)),
-        }
-    }
-
-    /// Takes `count` free slots: neighbours if there are enough, since their cores share caches.
-    fn take(&mut self, count: u32) -> Vec<u32> {
-        let ends = self.taken.iter().copied().chain([self.slots]);
-        let mut gaps = ends.scan(0, |start, end| Some(std::mem::replace(start, end + 1)..end));
-        let roomy = gaps.clone().find(|gap| gap.end - gap.start >= count);
-        let slots: Vec<_> = match roomy {
-            Some(gap) => gap.take(count as usize).collect(),
-            None => gaps.by_ref().flatten().take(count as usize).collect(),
-        };
-        self.taken.extend(&slots);
-        slots
-    }
-}
-
 impl Slots {
-    /// For hosts with these slots and cores.
-    pub(super) fn new(hosts: impl IntoIterator<Item = (u32, u32)>) -> Self {
-        let shelf = |(slots, cores)| Shelf {
-            slots,
-            cores,
-            taken: BTreeSet::new(),
-            is_up: true,
-        };
+    /// For hosts with these slots.
+    pub(super) fn new(hosts: impl IntoIterator<Item = u32>) -> Self {
         Self {
-            shelves: hosts.into_iter().map(shelf).collect(),
+            shelves: hosts.into_iter().map(Shelf::new).collect(),
             ..Self::default()
         }
     }
@@ -129,10 +94,7 @@ impl Slots {
     pub(super) fn release(&mut self, launch: u32) {
         self.waiting.remove(&launch);
         for Grant { host, share, .. } in self.held.remove(&launch).unwrap_or_default() {
-            share
-                .slots
-                .iter()
-                .for_each(|slot| _ = self.shelves[host].taken.remove(slot));
+            self.shelves[host].give_back(&share.slots);
         }
         self.serve();
     }
@@ -153,11 +115,7 @@ impl Slots {
     fn queue(&mut self, launch: u32, claim: Option<Claim>) {
         if let Some(claim) = claim
             && self.shelves.iter().any(|shelf| shelf.is_up)
-            && claim
-                .wishes
-                .iter()
-                .all(|wish| wish.host < self.shelves.len())
-            && self.fit(&claim, |host| self.shelves[host].slots).is_some()
+            && self.fit(&claim, |wish| wish.cells).is_some()
         {
             self.waiting.insert(launch, claim);
         } else {
@@ -174,9 +132,9 @@ impl Slots {
             && let Some((&launch, claim)) = self.waiting.range(next..).next()
         {
             next = launch.saturating_add(1);
-            let free = |host: usize| {
-                let shelf = &self.shelves[host];
-                u32::from(is_open[host]) * (shelf.slots - shelf.taken.len() as u32)
+            let free = |wish: &Wish| match is_open[wish.host] {
+                true => self.shelves[wish.host].free(wish),
+                false => 0,
             };
             let Some(counts) = self.fit(claim, free) else {
                 claim
@@ -192,7 +150,7 @@ impl Slots {
                 .filter(|(_, ranks)| *ranks > 0);
             let grants = used.map(|(wish, ranks)| {
                 let shelf = &mut self.shelves[wish.host];
-                let slots = shelf.take(shelf.cost(ranks, claim.width));
+                let slots = shelf.take(wish, ranks);
                 Grant {
                     host: wish.host,
                     ranks,
@@ -209,24 +167,21 @@ impl Slots {
         }
     }
 
-    /// The ranks for each wish, if hosts that are up have room with these `free` slots.
-    fn fit(&self, claim: &Claim, free: impl Fn(usize) -> u32) -> Option<Vec<u32>> {
-        let Claim {
-            wishes,
-            freedom,
-            width,
-        } = claim;
-        let free = |wish: &Wish| u32::from(self.shelves[wish.host].is_up) * free(wish.host);
-        let holds = |wish: &Wish, ranks| self.shelves[wish.host].cost(ranks, *width) <= free(wish);
+    /// The ranks for each wish, if hosts that are up have room with these `free` cells.
+    fn fit(&self, claim: &Claim, free: impl Fn(&Wish) -> u32) -> Option<Vec<u32>> {
+        let Claim { wishes, freedom } = claim;
+        let free = |wish: &Wish| u32::from(self.shelves[wish.host].is_up) * free(wish);
+        let holds = |wish: &Wish, ranks| {
+            ranks == 0 || self.shelves[wish.host].cost(wish, ranks) <= free(wish)
+        };
         let usual = wishes.iter().map(|wish| wish.usual);
         if wishes.iter().all(|wish| holds(wish, wish.usual)) {
             return Some(usual.collect());
         }
 
-        let room = wishes.iter().map(|wish| {
-            let each = self.shelves[wish.host].slots_a_rank(*width);
-            (free(wish) / each).min(wish.most)
-        });
+        let room = wishes
+            .iter()
+            .map(|wish| (free(wish) / wish.cells_a_rank).min(wish.most));
         let (room, mut left): (Vec<_>, u32) = (room.collect(), usual.clone().sum());
         let mut counts = vec![0; wishes.len()];
         let mut give = |wish: usize, most: u32, left: &mut u32| {
@@ -262,6 +217,3 @@ impl Slots {
         (left == 0).then_some(counts)
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -45,6 +45,23 @@ pub struct Captured {
 }
 
 /// A job that runs. Dropping it ends the job's ranks.
+///
+/// ```standalone_crate
+/// use rankrun::{Input, Job};
+/// use tokio::io::AsyncWriteExt;
+///
+/// fn main() -> std::io::Result<()> {
+///     rankrun::serve_if_proxy();
+///     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+///         let mut job = Job::new("sort").ranks(1).stdin(Input::Piped).spawn();
+///         if let Some(mut stdin) = job.take_stdin() {
+///             stdin.write_all(b"b\na\n").await?;
+///         }
+///         assert_eq!(job.wait_with_output().await.stdout, b"a\nb\n");
+///         Ok(())
+///     })
+/// }
+/// ```
 #[derive(Debug)]
 pub struct RunningJob {
     events: Inbox<Event>,
@@ -152,6 +169,18 @@ impl Drop for RunningJob {
 }
 
 /// Signals a job. Once the job has ended, it does nothing.
+///
+/// ```standalone_crate
+/// use rankrun::{Event, Job, blocking};
+///
+/// fn main() {
+///     rankrun::serve_if_proxy();
+///     let mut job = blocking::spawn(Job::new("sleep").arg("600").ranks(2));
+///     job.find(|event| matches!(event, Event::Started { .. }));
+///     job.controller().terminate(libc::SIGTERM);
+///     assert_eq!(job.wait().code(), 143);
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Controller(Mailbox<Command>);
 
@@ -171,8 +200,9 @@ impl Controller {
         self.0.post(Command::Fail(Failure::Cancelled));
     }
 
-    /// Stops every rank, and waits until they are stopped. Until [`resume`](Self::resume), the
-    /// proxies put up with silence, so this process may stop too.
+    /// Stops every rank, and waits until they are stopped. Until [`resume`](Self::resume), a job's
+    /// own proxies put up with silence, so this process may stop too. Those of a pool need
+    /// [`Pool::suspend`](crate::Pool::suspend) for that.
     pub async fn suspend(&self) {
         let (done, stopped) = oneshot::channel();
         self.0.post(Command::Suspend(done));

@@ -295,6 +295,24 @@ fn a_blocking_job_goes_on_while_its_owner_writes() {
 }
 
 #[test]
+fn the_default_proxy_is_the_rankrun_on_path() {
+    let folder = Path::new(env!("CARGO_BIN_EXE_rankrun")).parent().unwrap();
+    if std::env::var_os("PATH").is_some_and(|path| path == folder) {
+        return assert!(blocking::run(&Job::new("/bin/true")).success());
+    }
+    let mut again = Command::new(std::env::current_exe().unwrap());
+    let done = again
+        .arg("the_default_proxy")
+        .env("PATH", folder)
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&done.stdout).contains("ok. 1 passed"),
+        "{done:?}"
+    );
+}
+
+#[test]
 fn a_missing_proxy_is_a_failure_that_names_it() {
     let mut job = sh(1, "true");
     job.launcher_mut().proxy("/nowhere/rankrun");

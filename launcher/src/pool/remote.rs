@@ -116,8 +116,6 @@ async fn serve(stream: UnixStream, door: Door) -> io::Result<()> {
     };
     let hear = |message| match message {
         ToPool::HandOver(_) => line.send(ToPool::HandOver(stdin.take())),
-        // This process goes on, and so must its watch on the links.
-        ToPool::Suspended(_) => {}
         message => line.send(message),
     };
     tokio::select! {

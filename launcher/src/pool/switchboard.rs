@@ -59,8 +59,6 @@ pub(super) struct Switchboard {
     newest_launch: u32,
     is_closed: bool,
     idle_waiters: Vec<oneshot::Sender<()>>,
-    /// Who has said that this process may stop: launches, and as `None` the pool's owner.
-    suspended_by: HashSet<Option<u32>>,
     /// The jobs that have yet to obey the owner's order to stop, and who waits for that.
     stopping: Option<(HashSet<JobId>, oneshot::Sender<()>)>,
     /// Whether no daemon may outlive the pool: it is shared, or a job has failed.
@@ -89,7 +87,6 @@ impl Switchboard {
             newest_launch: 0,
             is_closed: false,
             idle_waiters: Vec::new(),
-            suspended_by: HashSet::new(),
             stopping: None,
             sweep: is_shared,
         };
@@ -146,13 +143,13 @@ impl Switchboard {
             Call::Close => self.is_closed = true,
             Call::WhenIdle(waiter) => self.idle_waiters.push(waiter),
             Call::Suspend(waiter) => {
-                self.set_suspended(None, true);
+                self.root.post(Down::Suspended(true));
                 let jobs = self.open_jobs();
                 jobs.iter().for_each(|&job| self.order(job, Order::Stop));
                 self.stopping = Some((jobs, waiter));
             }
             Call::Resume => {
-                self.set_suspended(None, false);
+                self.root.post(Down::Suspended(false));
                 self.open_jobs()
                     .into_iter()
                     .for_each(|job| self.order(job, Order::Signal(libc::SIGCONT)));
@@ -174,7 +171,9 @@ impl Switchboard {
             }
             ToPool::Claim(claim) => self.slots.claim(number, claim),
             ToPool::HandOver(stdin) => launch.stdin = stdin,
-            ToPool::Suspended(suspended) => self.set_suspended(Some(number), suspended),
+            // The other launches go on, and need the watch on the links.
+            ToPool::Suspended(_) if self.shared.is_some() => {}
+            ToPool::Suspended(suspended) => self.root.post(Down::Suspended(suspended)),
             ToPool::Order { world, to, order } => {
                 match &order {
                     Order::Start { .. } => {
@@ -215,7 +214,6 @@ impl Switchboard {
             }
             self.sweep = true;
         }
-        self.set_suspended(Some(number), false);
         self.forget_if_gone(number);
     }
 
@@ -224,17 +222,6 @@ impl Switchboard {
         if self.launches.get(&number).is_some_and(is_gone) {
             self.launches.remove(&number);
             self.slots.release(number);
-        }
-    }
-
-    fn set_suspended(&mut self, by: Option<u32>, suspended: bool) {
-        let was_watching = self.suspended_by.is_empty();
-        match suspended {
-            true => self.suspended_by.insert(by),
-            false => self.suspended_by.remove(&by),
-        };
-        if was_watching != self.suspended_by.is_empty() {
-            self.root.post(Down::Suspended(was_watching));
         }
     }
 

@@ -24,8 +24,18 @@
 //! }
 //! ```
 //!
-//! The library installs no signal handler, prints nothing, never exits, and reaps only its own
-//! children.
+//! | To | See |
+//! |---|---|
+//! | read a scheduler's allocation, or a list of hosts | [`hosts`] |
+//! | see where ranks would run, or choose that yourself | [`Job::plan`], [`Job::placement`] |
+//! | follow, feed, signal and wait for a job | [`RunningJob`], [`Event`], [`Controller`], [`Outcome`] |
+//! | run many jobs on proxies that stay up | [`Pool`] |
+//! | choose the proxy, and how hosts are reached | [`Launcher`], [`serve_if_proxy`] |
+//! | do without an async runtime | [`blocking`] |
+//!
+//! The library installs no signal handler, changes no state of the whole process, prints nothing,
+//! never exits, and reaps only its own children. The exceptions are functions that say so, and that
+//! only you call. Without its default feature `cli`, it does not depend on clap.
 
 pub mod blocking;
 mod caller;
@@ -52,10 +62,11 @@ pub use rankrun_proxy::bootstrap::{
 };
 #[cfg(feature = "cli")]
 pub use rankrun_proxy::log_to_stderr;
-pub use rankrun_proxy::private_socket;
 pub use rankrun_proxy::process::keeper::OWN_FAILURE;
-pub use rankrun_proxy::terms::{Clue, LinkFailure, Phase, Status, Stream, Trouble, Usage};
-pub use rankrun_proxy::wire::{Activity, Aspect, Finding, Frame, ProcessView, RankView};
+pub use rankrun_proxy::terms::{
+    Activity, Aspect, Clue, Finding, Frame, LinkFailure, Phase, ProcessView, RankView, Status,
+    Stream, Trouble, Usage,
+};
 pub use rankrun_proxy::{make_room_for_descriptors, reap_orphans, serve_if_proxy};
 
 pub use self::check::{Check, HostCheck};

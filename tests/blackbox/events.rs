@@ -105,6 +105,21 @@ fn a_job_that_never_starts_or_is_ended_still_gets_its_record() {
 }
 
 #[test]
+fn a_stall_names_the_rank_that_is_missing() {
+    let bed = Testbed::local();
+    let running = bed
+        .rankrun("--events - --stall-timeout 0.2 -n 2 rank 1:await=go init fence finalize")
+        .start();
+    running.wait_for(r#""event":"stalled""#, 1);
+    bed.write("go", "");
+    let stalls = field(&parse(&running.wait().status(0).stdout), "stalled", "ranks");
+    assert_eq!(
+        (&stalls[0][0]["rank"], &stalls[0][0]["phase"]),
+        (&json!(1), &json!("before_init"))
+    );
+}
+
+#[test]
 fn a_slow_reader_loses_nothing_and_neither_does_standard_output() {
     let bed = Testbed::local();
     let script = "rankrun --events /dev/fd/3 -n 2 rank flood=50000 3>&1 > out | (sleep .5; cat)";

@@ -478,8 +478,17 @@ mod multi_host {
     }
 
     #[test]
-    fn a_host_that_cannot_be_reached_keeps_the_script_from_starting() {
+    fn a_host_that_cannot_be_reached_is_skipped_or_keeps_the_script_from_starting() {
         let Some(bed) = Testbed::hosts(2) else { return };
+        pool(
+            &bed,
+            "-hosts a,b,nowhere --skip-bad-hosts",
+            "rankrun hostname",
+        )
+        .run()
+        .status(0)
+        .lines(["a", "b"])
+        .says_once(["nowhere"]);
         pool(&bed, "-hosts a,b,nowhere", "echo started")
             .run()
             .status(125)

@@ -33,7 +33,7 @@ pub(crate) fn job(
     job.stdin_ranks = InputRanks::Some(Vec::new());
     (job.placement, job.ranks_per_host, job.cyclic) = (None, None, false);
     // A plan knows of one world only, and would put the children on their parents' cores.
-    // What limits the whole launch, such as its share of a pool, still holds.
+    // What limits the whole launch, such as its allowed CPUs, still holds.
     job.pinning.policy = rankrun_pinning::Policy::Unbound;
     (job.pinning.memory, job.pinning.gpus) = (None, None);
 

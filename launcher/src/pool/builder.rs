@@ -38,6 +38,10 @@ impl From<&Job> for PoolBuilder {
     fn from(job: &Job) -> Self {
         let mut job = job.clone();
         (job.pinning, job.time_limit) = Default::default();
+        // A check of the hosts is not to look for these.
+        job.programs
+            .iter_mut()
+            .for_each(|program| program.name.clear());
         Self {
             job,
             on_notice: Arc::new(drop),
@@ -61,6 +65,12 @@ impl PoolBuilder {
     /// Leaves these hosts out.
     pub fn exclude(&mut self, hosts: HostList) -> &mut Self {
         self.job.exclude(hosts);
+        self
+    }
+
+    /// Whether to [check](Job::check) the hosts first, and do without those that fail.
+    pub fn skip_bad_hosts(&mut self, skip: bool) -> &mut Self {
+        self.job.skip_bad_hosts(skip);
         self
     }
 

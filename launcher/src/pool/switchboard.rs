@@ -259,9 +259,7 @@ impl Switchboard {
                     cause,
                     attached,
                 };
-                self.launches
-                    .keys()
-                    .for_each(|&launch| self.reply(launch, news.clone()));
+                self.broadcast(&news);
             }
             Up::Ping => {}
         }

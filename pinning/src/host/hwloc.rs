@@ -1,6 +1,6 @@
 //! Has hwloc read a machine, and no more of it than a request needs.
 
-use std::{error, fs, io::Read, path::Path};
+use std::{error, fs, io::Read, path::Path, sync::OnceLock};
 
 use hwlocality::{
     Topology,
@@ -20,8 +20,24 @@ const MAX_XML_BYTES: u64 = 64 << 20;
 
 type Failure = Box<dyn error::Error>;
 
+/// This machine, without and with its caches. A proxy may plan a thousand jobs a second.
+static THIS_MACHINE: [OnceLock<Machine>; 2] = [const { OnceLock::new() }; 2];
+
 /// Reads this machine, or the one in an XML file or synthetic description.
 pub(super) fn load(source: Option<&str>, request: &Request) -> Result<(Machine, Vec<Gpu>), Error> {
+    // GPUs come and go.
+    if source.is_some() || request.gpus.is_some() {
+        return read(source, request);
+    }
+    let known = &THIS_MACHINE[usize::from(request.needs_caches())];
+    let machine = match known.get() {
+        Some(machine) => machine,
+        None => read(None, request).map(|(machine, _)| known.get_or_init(|| machine))?,
+    };
+    Ok((machine.clone(), Vec::new()))
+}
+
+fn read(source: Option<&str>, request: &Request) -> Result<(Machine, Vec<Gpu>), Error> {
     let load = || -> Result<_, Failure> {
         let mut builder = source.map_or_else(this_machine, described)?;
         if !request.needs_caches() {

@@ -20,9 +20,11 @@ const MAX_VERSION: usize = 100;
 /// would misread each other.
 const PROTOCOL: u32 = digest(&[
     include_bytes!("../bootstrap/route.rs"),
+    include_bytes!("../terms/finding.rs"),
     include_bytes!("../terms/link.rs"),
     include_bytes!("../terms/process.rs"),
     include_bytes!("../terms/trouble.rs"),
+    include_bytes!("../terms/view.rs"),
     include_bytes!("../wire/mod.rs"),
     include_bytes!("../wire/job.rs"),
     include_bytes!("../wire/report.rs"),

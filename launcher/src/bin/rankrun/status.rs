@@ -8,8 +8,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::time::Duration;
 
-use rankrun::private_socket::{self, Listener};
 use rankrun::{Controller, Job};
+use rankrun_proxy::private_socket::{self, Listener};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;

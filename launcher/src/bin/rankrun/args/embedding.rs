@@ -19,7 +19,7 @@ pub(super) const POOL: &str = "--pool";
 const LAUNCHER_VARIABLE: &str = "RANKRUN_POOL_LAUNCHER";
 
 /// What a pool takes besides the flags for reaching hosts.
-const FOR_A_POOL: [&str; 14] = [
+const FOR_A_POOL: [&str; 16] = [
     POOL,
     "--np",
     "-c",
@@ -32,6 +32,8 @@ const FOR_A_POOL: [&str; 14] = [
     "--exclude",
     "--nolocal",
     "--rmk",
+    "--skip-bad-hosts",
+    "--health-command",
     "--grace",
     "--verbose",
 ];

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use rankrun::placement::Placement;
-use rankrun::{Event, Failure, Job, Outcome, Phase, RankExit, Status};
+use rankrun::{
+    Activity, Event, Failure, Job, Occasion, Outcome, Phase, RankExit, RankStatus, Status,
+};
 use serde::Serialize;
 
 const VERSION: u32 = 1;
@@ -50,6 +52,12 @@ enum Body<'a> {
         data: Data<'a>,
     },
     Exited(Rank<'a>),
+    Stalled {
+        message: String,
+        ending: bool,
+        ranks: Vec<Suspect<'a>>,
+        withheld: &'a [String],
+    },
     Notice {
         message: String,
     },
@@ -94,6 +102,17 @@ struct Rank<'a> {
     phase: Option<&'static str>,
     cpu_time: Option<f64>,
     peak_memory: Option<u64>,
+}
+
+/// A rank that the others wait for.
+#[derive(Serialize)]
+struct Suspect<'a> {
+    world: u32,
+    rank: u32,
+    host: &'a str,
+    pid: u32,
+    phase: &'static str,
+    activity: &'static str,
 }
 
 #[derive(Serialize)]
@@ -160,6 +179,12 @@ impl Journal {
                 }
             }
             Event::Exited(ref exit) => Body::Exited(self.rank(exit)),
+            Event::Stalled(ref stall) => Body::Stalled {
+                message: stall.to_string(),
+                ending: matches!(stall.occasion, Occasion::Ending(_)),
+                ranks: stall.suspects().map(suspect).collect(),
+                withheld: &stall.withheld,
+            },
             Event::Notice(ref notice) => Body::Notice {
                 message: notice.to_string(),
             },
@@ -259,6 +284,23 @@ fn phase(phase: Phase) -> &'static str {
         Phase::BeforeInit => "before_init",
         Phase::Initialized => "initialized",
         Phase::Finalized => "finalized",
+    }
+}
+
+fn suspect(rank: &RankStatus) -> Suspect<'_> {
+    Suspect {
+        world: rank.world,
+        rank: rank.view.rank,
+        host: &rank.host,
+        pid: rank.view.process.pid,
+        phase: phase(rank.view.phase),
+        activity: match rank.view.process.activity {
+            Activity::Running => "running",
+            Activity::Sleeping => "sleeping",
+            Activity::Stopped => "stopped",
+            Activity::Blocked => "blocked",
+            _ => "unknown",
+        },
     }
 }
 

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use rankrun_proxy::wire::{LinkFailure, Phase, Status, Stream, Usage};
 
 use crate::hosts::fold;
+use crate::pinning::{Crowded, HostBindings};
 use crate::placement::Placement;
 use crate::{Failure, Outcome};
 
@@ -38,6 +39,9 @@ pub enum Event {
         /// Its process id there.
         pid: u32,
     },
+    /// The masks that the kernel gave a world's ranks. It comes only if the job's
+    /// [`describe`](crate::pinning::Request::describe) is set.
+    Bound(Vec<HostBindings>),
     /// A rank has written whole lines. A job's only rank, unlabelled, may give any bytes.
     Output {
         /// Its world.
@@ -95,6 +99,8 @@ pub enum Notice {
         /// Whether `pbs_attach` keeps the ranks in the job.
         attached: bool,
     },
+    /// Ranks must share cores.
+    Crowded(Crowded),
     /// The proxies of these hosts have not answered yet.
     SlowHosts {
         /// The hosts.
@@ -159,6 +165,7 @@ impl fmt::Display for Notice {
                     "the scheduler cannot start the proxy on {host}: {cause}; falling back to ssh{how}"
                 )
             }
+            Self::Crowded(crowded) => crowded.fmt(f),
             Self::SlowHosts { hosts, waited } => {
                 write!(
                     f,

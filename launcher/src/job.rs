@@ -22,6 +22,7 @@ pub struct Job {
     pub(crate) allocation: Option<Allocation>,
     pub(crate) ranks_per_host: Option<u32>,
     pub(crate) cyclic: bool,
+    pub(crate) fill_hosts: bool,
     pub(crate) exclude: HostList,
     pub(crate) skip_this_host: bool,
     pub(crate) placement: Option<Placement>,
@@ -58,6 +59,7 @@ impl From<Program> for Job {
             allocation: None,
             ranks_per_host: None,
             cyclic: false,
+            fill_hosts: false,
             exclude: HostList::default(),
             skip_this_host: false,
             placement: None,
@@ -320,6 +322,18 @@ impl Job {
         self
     }
 
+    /// What [`pinning`](Self::pinning) was given.
+    pub fn pinning_request(&self) -> &rankrun_pinning::Request {
+        &self.pinning
+    }
+
+    /// Whether each host takes the ranks that fill it under the job's pinning, such as two for each
+    /// socket, whatever its listed slots.
+    pub fn fill_hosts(&mut self, fill: bool) -> &mut Self {
+        self.fill_hosts = fill;
+        self
+    }
+
     /// The question that this job puts to the placement rules.
     pub fn placement_request(&self) -> placement::Request {
         let part = |program: &Program| PartRequest {
@@ -332,6 +346,7 @@ impl Job {
             this_host: self.caller.host.clone(),
             ranks_per_host: self.ranks_per_host,
             cyclic: self.cyclic,
+            fill_hosts: self.fill_hosts,
             exclude: self.exclude.clone(),
             skip_this_host: self.skip_this_host,
             parts: self.programs.iter().map(part).collect(),

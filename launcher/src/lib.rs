@@ -48,6 +48,7 @@ mod job;
 mod launch;
 mod launcher;
 mod outcome;
+pub mod pinning;
 pub mod placement;
 mod plan;
 mod pool;
@@ -56,7 +57,6 @@ mod running;
 mod stdio;
 mod survey;
 
-pub use rankrun_pinning as pinning;
 pub use rankrun_proxy::bootstrap::{
     Bootstrap, LocalProxy, PortRange, PortRangeError, UnknownBootstrap,
 };

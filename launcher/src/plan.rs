@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankrun_pinning::HostPlan;
+use rankrun_pinning::{HostPlan, slots};
 use rankrun_proxy::wire::{Ending, Order, Report, Task, Trouble};
 
 use crate::launch::prepare::{Answers, Failures, Patience, Sites, local_hosts};
 use crate::launch::{Launch, spec};
+use crate::pinning::{self, HostBindings};
 use crate::placement::{Host, Placement};
 use crate::{Failure, Job};
 
@@ -27,7 +28,87 @@ pub struct Plan {
     pub unanswered: Vec<Failure>,
 }
 
+impl Plan {
+    /// The hosts that were asked, each with its ranks.
+    pub fn bindings(&self) -> Vec<HostBindings> {
+        let hosts = self
+            .placement
+            .hosts
+            .iter()
+            .zip(ranks_of_hosts(&self.placement))
+            .zip(&self.hosts);
+        let bindings = |((host, ranks), plan): ((&Host, _), &Option<HostPlan>)| {
+            Some(HostBindings {
+                host: host.name.clone(),
+                ranks,
+                plan: plan.clone()?,
+            })
+        };
+        hosts.filter_map(bindings).collect()
+    }
+}
+
+fn ranks_of_hosts(placement: &Placement) -> Vec<Vec<u32>> {
+    let mut ranks = vec![Vec::new(); placement.hosts.len()];
+    placement
+        .ranks()
+        .for_each(|placed| ranks[placed.host as usize].push(placed.rank));
+    ranks
+}
+
 impl Job {
+    /// Plans as if every host were `machine`, an hwloc XML file or a synthetic description, and
+    /// contacts none.
+    pub fn plan_for(&self, machine: &str) -> Result<Plan, Failure> {
+        let invalid = |error: pinning::Error| Failure::Invalid(error.to_string());
+        let request = spec::pinning(self);
+        let machine = pinning::Host::described(machine, &request).map_err(invalid)?;
+        let placement = match self.placement.clone() {
+            Some(placement) => placement,
+            None => {
+                let wanted = self.placement_request();
+                let cores = slots(&request, &machine).map_err(invalid)?;
+                wanted.place(&vec![cores; wanted.hosts()?.len()])?
+            }
+        };
+        spec::check(self, &placement)?;
+
+        let variable = |name: &str| {
+            let mut set = self
+                .env
+                .iter()
+                .chain(self.programs.iter().take(1).flat_map(|first| &first.env));
+            let set = set
+                .rfind(|(set, _)| set == name)
+                .map(|(_, value)| value.as_os_str());
+            Some(
+                set.or(self.caller.variable(name))?
+                    .to_string_lossy()
+                    .into_owned(),
+            )
+        };
+        let plan = |(host, ranks): (&Host, Vec<u32>)| {
+            let plan = || pinning::plan(&request.on_host(&host.name), &machine, &ranks, &variable);
+            (!ranks.is_empty())
+                .then(plan)
+                .transpose()
+                .map_err(|error| Failure::Host {
+                    hosts: vec![host.name.clone()],
+                    trouble: Trouble::Pinning(error.to_string()),
+                })
+        };
+        let hosts = placement
+            .hosts
+            .iter()
+            .zip(ranks_of_hosts(&placement))
+            .map(plan);
+        Ok(Plan {
+            hosts: hosts.collect::<Result<_, _>>()?,
+            placement,
+            unanswered: Vec::new(),
+        })
+    }
+
     /// Works out where the ranks would run, and starts none.
     ///
     /// Each host is asked how it would bind its ranks, unless there are more than 256.

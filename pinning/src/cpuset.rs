@@ -29,6 +29,9 @@ pub enum ParseSetError {
 }
 
 impl CpuSet {
+    /// Enough words for the mask of any machine.
+    pub const MAX_WORDS: usize = MAX_CPUS as usize / 64;
+
     /// The members, in rising order.
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
         (0..).zip(&self.0).flat_map(|(index, &word)| {

@@ -27,7 +27,7 @@ mod spelling;
 
 pub use cpuset::{CpuSet, ParseSetError};
 pub use error::Error;
-pub use gpu::{Gpu, GpuError, Vendor};
+pub use gpu::{Gpu, GpuError, GpuFile, ParseGpuFileError, Vendor};
 pub use host::inventory::{cgroups, gpus_here, usable_cpus};
 pub use host::{
     Host, Limiter, Limits, Machine, Quota, Thread, plan_here, plan_here_in, topology_xml,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CpuSet, Level, Place, Policy};
+use crate::{CpuSet, GpuFile, Level, Place, Policy};
 
 /// What a job asks of one host. The default asks for the default binding and nothing else.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,11 +64,36 @@ pub struct GpuRequest {
     pub per_rank: u32,
     /// Several ranks may get the same GPU when there are too few.
     pub shared: bool,
+    /// What `PBS_GPUFILE` grants on every host. [`Request::on_host`] picks from it.
+    pub file: Option<GpuFile>,
     /// What `PBS_GPUFILE` grants on this host. A list in the host's environment beats it.
     pub granted: Option<Vec<u32>>,
 }
 
 impl Request {
+    /// The request as it holds on the host of this name.
+    pub fn on_host(&self, name: &str) -> Self {
+        let mut request = self.clone();
+        if let Some(gpus) = &mut request.gpus
+            && let Some(file) = gpus.file.take()
+        {
+            gpus.granted = Some(file.on_host(name));
+        }
+        request
+    }
+
+    /// Whether it names something that a host may lack. If so, no rank should start anywhere
+    /// before every host has a plan.
+    pub fn may_be_refused(&self) -> bool {
+        matches!(self.policy, Policy::Listed { .. } | Policy::ByRank(_))
+            || self.needs_caches()
+            || self.gpus.is_some()
+            || self.memory.is_some()
+            || self.cpu_set.is_some()
+            || self.allow_cpus.is_some()
+            || self.exclude_cpus.is_some()
+    }
+
     /// Whether the plan depends on where the caches are. They are most of a topology's load time.
     pub(crate) fn needs_caches(&self) -> bool {
         let Policy::Layout(layout) = &self.policy else {

@@ -128,7 +128,7 @@ pub(crate) fn build(job: &Job, sites: &Sites) -> Result<JobSpec, Failure> {
         rank_aliases: job.rank_aliases,
         pinning: pinning(job),
         shares: Vec::new(),
-        hold: job.pinning.gpus.is_some(),
+        hold: job.pinning.may_be_refused(),
     })
 }
 

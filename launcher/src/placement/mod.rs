@@ -45,6 +45,9 @@ pub struct Request {
     pub ranks_per_host: Option<u32>,
     /// Whether ranks are dealt to the hosts one at a time, passing over those that are full.
     pub cyclic: bool,
+    /// Whether each distinct host counts as its usable cores, whatever its slots. Ranks per host
+    /// beat this.
+    pub fill_hosts: bool,
     /// Hosts to leave out.
     pub exclude: HostList,
     /// Whether to leave out the host that launches.
@@ -149,7 +152,7 @@ impl Request {
 
     /// Whether the number of ranks depends on the hosts' usable cores.
     pub fn needs_cores(&self) -> bool {
-        self.parts.iter().any(|part| part.ranks.is_none())
+        (self.fill_hosts || self.parts.iter().any(|part| part.ranks.is_none()))
             && resolve::resolve(self).is_ok_and(|job| job.groups.iter().any(|g| g.needs_cores()))
     }
 

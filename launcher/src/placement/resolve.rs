@@ -215,10 +215,11 @@ impl<'a> Table<'a> {
         let size_is_given = parts
             .iter()
             .all(|&part| request.parts[part].ranks.is_some());
-        let in_blocks = request.ranks_per_host.is_none() && !has_repeats && !has_counts;
+        let fills = request.fill_hosts && request.ranks_per_host.is_none();
+        let in_blocks = request.ranks_per_host.is_none() && !fills && !has_repeats && !has_counts;
 
         let mut stops = Vec::new();
-        let mut known_slots = HashMap::new();
+        let (mut known_slots, mut filled) = (HashMap::new(), HashSet::new());
         for (entry, identity) in list.entries().iter().zip(identities) {
             if entry.slots() == Some(0) || self.is_unwanted(entry.name()) {
                 continue;
@@ -234,6 +235,10 @@ impl<'a> Table<'a> {
             };
             let host = self.add(identity, name, entry.user())?;
             if request.ranks_per_host.is_some() && known_slots.contains_key(&host) {
+                continue;
+            }
+            if fills {
+                stops.extend(filled.insert(host).then_some((host, Slots::UsableCores)));
                 continue;
             }
             // Where names repeat, as in a piece of a nodefile, each line is one slot.

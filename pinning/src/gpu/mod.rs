@@ -2,6 +2,7 @@
 //!
 //! A host's ranks use the GPUs of one vendor.
 
+mod file;
 mod grant;
 mod probe;
 
@@ -9,6 +10,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::file::{GpuFile, ParseGpuFileError};
 pub(crate) use self::{grant::Grant, probe::reachable};
 use crate::CpuSet;
 

@@ -7,11 +7,11 @@ use std::{
     io, ptr,
 };
 
-use crate::{CpuSet, cpuset::MAX_CPUS};
+use crate::CpuSet;
 
 /// The calling thread's affinity. The kernel keeps it inside the cpuset and the online CPUs.
 pub(super) fn affinity() -> io::Result<CpuSet> {
-    let mut words = vec![0u64; MAX_CPUS as usize / 64];
+    let mut words = vec![0u64; CpuSet::MAX_WORDS];
     let bytes = size_of_val(words.as_slice());
     // SAFETY: the kernel writes at most `bytes` bytes, which is the length of `words`.
     if unsafe { libc::sched_getaffinity(0, bytes, words.as_mut_ptr().cast()) } != 0 {

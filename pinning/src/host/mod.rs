@@ -9,7 +9,7 @@ pub(crate) mod inventory;
 mod limits;
 mod machine;
 
-use std::{env, path::Path};
+use std::{env, path::Path, sync::Arc};
 
 pub use self::{
     hwloc::topology_xml,
@@ -27,7 +27,7 @@ const MOST_SIBLINGS: usize = 8;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     /// The hardware.
-    pub machine: Machine,
+    pub machine: Arc<Machine>,
     /// What the job may use of it.
     pub limits: Limits,
     /// The GPUs that the job can reach, in the order in which their runtime numbers them.
@@ -45,7 +45,7 @@ impl Host {
             quota: None,
         };
         Ok(Self {
-            machine,
+            machine: machine.into(),
             limits,
             gpus,
         })
@@ -57,7 +57,7 @@ impl Host {
             gpus = gpu::reachable(gpus, env)?;
         }
         Ok(Self {
-            machine,
+            machine: machine.into(),
             limits,
             gpus,
         })
@@ -91,7 +91,7 @@ impl Host {
             nodes: CpuSet::default(),
         };
         Self {
-            machine,
+            machine: machine.into(),
             limits,
             gpus: Vec::new(),
         }

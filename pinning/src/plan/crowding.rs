@@ -3,12 +3,12 @@
 //! Too many ranks on a whole machine, with no scheduler and no binding, is how people test their
 //! programs, and is not reported.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
 use super::usable::Usable;
-use crate::{CpuSet, Host, Level, Limiter, Policy, Request, Thread};
+use crate::{CpuSet, Host, Level, Limiter, Policy, Quota, Request, Thread};
 
 /// Ranks that share cores.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +23,54 @@ pub struct Crowding {
     pub cpus: CpuSet,
     /// What keeps them to those, or to less.
     pub limiter: Limiter,
+}
+
+/// Such as "64 ranks share 32 usable cores (CPUs 0-31), limited by the cpuset of cgroup /job".
+impl fmt::Display for Crowding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            ranks,
+            need: (level, width),
+            cores,
+            cpus,
+            limiter,
+        } = self;
+        let plural = |count: usize| if count == 1 { "" } else { "s" };
+        match (ranks, width) {
+            (1, _) => write!(f, "1 rank wants {width} {level}s but has")?,
+            (_, 1) => write!(f, "{ranks} ranks share")?,
+            _ => write!(f, "{ranks} ranks want {width} {level}s each but share")?,
+        }
+        if let Limiter::Quota(Quota { cpus, cgroup }) = limiter {
+            let cpus = (cpus * 100.0).round() / 100.0;
+            let plural = if cpus == 1.0 { "" } else { "s" };
+            return write!(
+                f,
+                " the time of {cpus} CPU{plural}, limited by the quota of {}",
+                name(cgroup)
+            );
+        }
+        write!(f, " {cores} usable core{} (", plural(*cores as usize))?;
+        if cpus.len() > *cores as usize {
+            write!(f, "{} hardware threads, ", cpus.len())?;
+        }
+        write!(f, "CPU{} {cpus}), ", plural(cpus.len()))?;
+        match limiter {
+            Limiter::Cpuset(cgroup) => write!(f, "limited by the cpuset of {}", name(cgroup)),
+            Limiter::Affinity => f.write_str("limited by the inherited affinity mask"),
+            Limiter::Setting(setting) => write!(f, "limited by {setting}"),
+            Limiter::Share => f.write_str("limited by the slots that the job holds"),
+            Limiter::Hardware | Limiter::Quota(_) => f.write_str("which is all that the host has"),
+        }
+    }
+}
+
+/// A cgroup namespace shows its own cgroup as the root.
+fn name(cgroup: &str) -> String {
+    match cgroup {
+        "/" => "this container's cgroup".into(),
+        path => format!("cgroup {path}"),
+    }
 }
 
 pub(super) struct Load {

@@ -8,6 +8,8 @@ mod memory;
 mod split;
 mod usable;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use self::usable::Usable;
@@ -18,11 +20,10 @@ pub use self::{
 use crate::{CpuSet, Env, Error, Host, Level, Machine, Place, Policy, Request, gpu::Grant};
 
 /// What makes each MPI library give up the CPU while it waits.
-const YIELD_SETTINGS: [(&str, &str); 4] = [
+const YIELD_SETTINGS: [(&str, &str); 3] = [
     ("OMPI_MCA_mpi_yield_when_idle", "1"),
     ("I_MPI_THREAD_YIELD", "2"),
     ("MPIR_CVAR_POLLS_BEFORE_YIELD", "1"),
-    ("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"),
 ];
 
 /// What a host does for a job.
@@ -35,7 +36,7 @@ pub struct HostPlan {
     /// Set when ranks share cores and the user should hear of it.
     pub crowding: Option<Crowding>,
     /// The machine and its usable CPUs, if the request asked for a description.
-    pub machine: Option<(Machine, CpuSet)>,
+    pub machine: Option<(Arc<Machine>, CpuSet)>,
 }
 
 /// What one rank gets.
@@ -123,7 +124,7 @@ pub fn plan(request: &Request, host: &Host, ranks: &[u32], env: Env) -> Result<H
     let yields: Vec<_> = yields
         .map(|&(name, value)| (name.into(), value.into()))
         .collect();
-    let narrowed = (usable.cpus != host.limits.cpus && usable.narrowed).then_some(&usable.cpus);
+    let narrowed = usable.narrowed.then_some(&usable.cpus);
     for (local, (plan, mask)) in plans.iter_mut().zip(masks).enumerate() {
         plan.pinned = mask.is_some() || usable.confined;
         plan.cpus = mask.or_else(|| narrowed.cloned());
@@ -136,7 +137,7 @@ pub fn plan(request: &Request, host: &Host, ranks: &[u32], env: Env) -> Result<H
     Ok(HostPlan {
         ranks: plans,
         unbound,
-        crowding: load.crowding,
+        crowding: load.crowding.filter(|_| !request.oversubscribe),
         machine: request
             .describe
             .then(|| (host.machine.clone(), usable.cpus)),

@@ -6,14 +6,16 @@
 use super::{Choice, Resolved, Setting, SpellingError, listed, rankfile, threads};
 use crate::{CpuSet, Layout, Level, Place, Policy, Span, ThreadOrder, cpuset::parse_list};
 
-pub(super) const BIND_VARIABLES: [&str; 3] = [
+pub(super) const BIND_VARIABLES: [&str; 4] = [
     "HYDRA_BINDING",
     "PRTE_MCA_hwloc_default_binding_policy",
+    "OMPI_MCA_hwloc_default_binding_policy",
     "OMPI_MCA_hwloc_base_binding_policy",
 ];
-pub(super) const MAP_VARIABLES: [&str; 3] = [
+pub(super) const MAP_VARIABLES: [&str; 4] = [
     "HYDRA_MAPPING",
     "PRTE_MCA_rmaps_default_mapping_policy",
+    "OMPI_MCA_rmaps_default_mapping_policy",
     "OMPI_MCA_rmaps_base_mapping_policy",
 ];
 const LEVELS: &str = "hwthread, core, l1cache, l2cache, l3cache, numa, socket";
@@ -81,7 +83,6 @@ impl Settings {
             .map(|width| width.count(&width.value))
             .transpose()?;
         let width = map.width.or(width);
-        out.across_hosts.slots_per_rank = width;
 
         let cpu = if out.request.count_threads {
             Level::Thread
@@ -216,8 +217,8 @@ fn parse_bind(setting: &Setting, out: &mut Resolved) -> Result<Bind, SpellingErr
     };
     for word in words {
         match (word, &mut bind) {
-            ("overload-allowed" | "overload", _) => out.oversubscribe = true,
-            ("report", _) => out.report = true,
+            ("overload-allowed" | "overload", _) => out.request.oversubscribe = true,
+            ("report", _) => out.request.describe = true,
             ("if-supported" | "ordered", _) => {}
             ("no-overload", _) => never_refused(word, out),
             (_, Bind::To(span)) => span.count = setting.count(word)?,
@@ -277,7 +278,7 @@ fn parse_map(setting: &Setting, out: &mut Resolved) -> Result<Map, SpellingError
         match word.split_once('=').unwrap_or((word, "")) {
             ("pe", count) => map.width = Some(setting.count(count)?),
             ("span", "") => out.across_hosts.cyclic = true,
-            ("oversubscribe", "") => out.oversubscribe = true,
+            ("oversubscribe", "") => out.request.oversubscribe = true,
             ("nooversubscribe", "") => never_refused(word, out),
             ("hwtcpus", "") => out.request.count_threads = true,
             ("corecpus", "") => out.request.count_threads = false,

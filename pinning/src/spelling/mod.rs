@@ -46,10 +46,7 @@ pub struct Resolved {
     pub request: Request,
     /// For whoever places ranks on hosts.
     pub across_hosts: AcrossHosts,
-    /// A value asked for the bindings to be shown.
-    pub report: bool,
-    /// A value said that ranks are meant to share cores.
-    pub oversubscribe: bool,
+
     /// One sentence for each setting that changes nothing.
     pub without_effect: Vec<String>,
 }
@@ -63,8 +60,7 @@ pub struct AcrossHosts {
     pub ranks_per_host: Option<u32>,
     /// Each host takes its own [`crate::slots`], whatever its listed count: `ppr:K:socket`.
     pub host_decides: bool,
-    /// A rank fills this many of a host's listed slots: `PE=K`.
-    pub slots_per_rank: Option<u32>,
+
     /// The host of each rank, from a rank file. `+nK` stands for the job's host number K.
     pub hosts_by_rank: Option<Vec<String>>,
 }

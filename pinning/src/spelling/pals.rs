@@ -52,7 +52,7 @@ pub(super) fn without_verbose(setting: &Setting, out: &mut Resolved) -> String {
     let value = setting.value.to_ascii_lowercase();
     match value.split_once(',').unwrap_or((&value, "")) {
         ("verbose" | "v", rest) => {
-            out.report = true;
+            out.request.describe = true;
             rest.trim().into()
         }
         _ => value,

@@ -9,6 +9,7 @@
 //! long as the process and block all signals.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -62,6 +63,8 @@ struct Child<'a> {
     /// A spare slot, then the arguments and a null.
     argv: *mut *const c_char,
     envp: *const *const c_char,
+    /// Where the child notes the affinity mask that the kernel gave it.
+    applied: &'a [Cell<u64>],
     failure: Option<(Step, Errno)>,
 }
 
@@ -80,6 +83,12 @@ pub(crate) fn env_entry(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> CS
 impl Command<'_> {
     /// Starts the process, and returns once it has begun to run the program.
     pub(crate) fn spawn(&self) -> Result<Pid, (Step, Errno)> {
+        self.spawn_noting_cpus(&mut [])
+    }
+
+    /// Also fills `applied` with the mask that the program starts under. Asking from outside
+    /// would race with a program that rebinds itself or exits.
+    pub(crate) fn spawn_noting_cpus(&self, applied: &mut [u64]) -> Result<Pid, (Step, Errno)> {
         let args = self.args.iter().map(|arg| arg.as_ptr());
         let mut argv: Vec<_> = [ptr::null()].into_iter().chain(args).collect();
         argv.push(ptr::null());
@@ -90,6 +99,7 @@ impl Command<'_> {
             parent: nix::unistd::getpid().as_raw(),
             argv: argv.as_mut_ptr(),
             envp: envp.as_ptr(),
+            applied: Cell::from_mut(applied).as_slice_of_cells(),
             failure: None,
         };
         let mut stack = [const { MaybeUninit::<u128>::uninit() }; STACK_SIZE / 16];
@@ -160,6 +170,11 @@ impl Child<'_> {
             if let Some(cpus) = command.cpus {
                 let size = size_of_val(cpus);
                 let result = libc::syscall(libc::SYS_sched_setaffinity, 0, size, cpus.as_ptr());
+                check(Step::BindCpus, result)?;
+            }
+            if !self.applied.is_empty() {
+                let (size, words) = (size_of_val(self.applied), self.applied.as_ptr());
+                let result = libc::syscall(libc::SYS_sched_getaffinity, 0, size, words);
                 check(Step::BindCpus, result)?;
             }
             if let Some((mode, nodes)) = command.memory {

@@ -9,8 +9,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -74,6 +74,8 @@ pub(super) struct Batch {
     null: File,
     /// The next rank to start. Cancelling moves it past the end.
     next: AtomicUsize,
+    /// The mask that each rank started under. Empty unless the job wants to be told.
+    applied: Vec<OnceLock<CpuSet>>,
     fates: Mailbox<Fate>,
 }
 
@@ -91,6 +93,14 @@ impl Batch {
             null: null.map_err(|error| Trouble::system("open /dev/null", error))?,
             images: Vec::new(),
             next: AtomicUsize::new(0),
+            applied: vec![
+                OnceLock::new();
+                if spec.pinning.describe {
+                    roster.ranks.len()
+                } else {
+                    0
+                }
+            ],
             spec,
             roster,
             outfit,
@@ -127,6 +137,12 @@ impl Batch {
         let skipped = count.saturating_sub(self.next.swap(count, Ordering::Relaxed));
         self.fates
             .post(Fate::NotStarted(skipped + usize::from(why.is_some()), why));
+    }
+
+    /// The mask that the kernel gave each rank, if the job wants to be told.
+    pub(super) fn applied_cpus(&self) -> Option<Vec<Option<CpuSet>>> {
+        let masks = self.applied.iter().map(|mask| mask.get().cloned());
+        self.spec.pinning.describe.then(|| masks.collect())
     }
 
     fn work(&self) {
@@ -246,7 +262,12 @@ impl Batch {
         };
         let fates = self.fates.clone();
         let on_exit = move |status, usage| fates.post(Fate::Exited(index, status, usage));
-        let pid = children::register(|| command.spawn(), on_exit);
+        let applied = self.applied.get(index);
+        let mut words = vec![0; applied.map_or(0, |_| CpuSet::MAX_WORDS)];
+        let pid = children::register(|| command.spawn_noting_cpus(&mut words), on_exit);
+        if let Some(applied) = applied.filter(|_| pid.is_ok()) {
+            applied.get_or_init(|| words.into());
+        }
         Ok((pid.map_err(|failure| explain(image, failure))?, ours))
     }
 

@@ -125,9 +125,9 @@ impl Job {
         let variable =
             |name: &str| Some(first?.get(std::ffi::OsStr::new(name))?.to_str()?.to_owned());
         let numbers: Vec<_> = roster.ranks.iter().map(|rank| rank.number).collect();
-        let mut pinning = std::borrow::Cow::Borrowed(&spec.pinning);
+        let mut pinning = spec.pinning.on_host(&spec.hosts[roster.host].1);
         if let Some((_, share)) = spec.shares.iter().find(|(host, _)| *host == reporter.host) {
-            pinning.to_mut().share = Some(share.clone());
+            pinning.share = Some(share.clone());
         }
         let plan = rankrun_pinning::plan_here_in(&pinning, &numbers, &variable);
         let plan = plan.map_err(|error| Trouble::Pinning(error.to_string()))?;
@@ -290,7 +290,10 @@ impl Job {
                 trouble.map_or(Ok(()), Err)
             }
         };
-        if self.unstarted == 0 && self.batch.take().is_some() {
+        if let Some(batch) = self.batch.take_if(|_| self.unstarted == 0) {
+            if let Some(masks) = batch.applied_cpus() {
+                self.reporter.send(Report::Bound(self.reporter.host, masks));
+            }
             let started = std::mem::take(&mut self.started);
             self.reporter
                 .send(Report::Started(self.reporter.host, started));

@@ -12,6 +12,8 @@ pub enum Report {
     Cores(HostId, u32),
     /// This host has worked out where its ranks go.
     Prepared(HostId, Box<rankrun_pinning::HostPlan>),
+    /// The masks that this host's ranks started under, by local rank.
+    Bound(HostId, Vec<Option<rankrun_pinning::CpuSet>>),
     /// This host has started these ranks, as these processes.
     Started(HostId, Vec<(u32, i32)>),
     /// This host cannot go on with the job.

@@ -3,6 +3,7 @@
 mod args;
 mod events;
 mod narrator;
+mod picture;
 mod pool;
 mod preview;
 mod signals;
@@ -108,10 +109,19 @@ async fn check(launch: &Launch) -> io::Result<u8> {
 }
 
 async fn dry_run(launch: &Launch, format: Format) -> io::Result<u8> {
-    let plan = match launch.job.plan().await {
+    let plan = match &launch.topology {
+        Some(machine) => launch.job.plan_for(machine),
+        None => launch.job.plan().await,
+    };
+    let plan = match plan {
         Ok(plan) => plan,
         Err(failure) => return Ok(complain(&failure, failure.code())),
     };
+    let hosts = plan.placement.hosts.iter().zip(&plan.hosts);
+    let hosts = hosts.filter_map(|(host, plan)| Some((host.name.as_str(), plan.as_ref()?)));
+    if let Some(crowded) = rankrun::pinning::Crowded::gather(hosts) {
+        complain(crowded, 0);
+    }
     let mut stdout = io::BufWriter::new(io::stdout().lock());
     preview::dry_run(&mut stdout, &launch.job, &plan, format)?;
     stdout.flush().map(|()| 0)
@@ -124,7 +134,7 @@ async fn run(launch: &Launch) -> io::Result<u8> {
     let mut job = launch.job.spawn();
     tokio::spawn(signals.relay(job.controller()));
     tokio::spawn(status::serve(&launch.job, job.controller()));
-    let mut narrator = Narrator::new(launch.job.grace_period(), launch.summary);
+    let mut narrator = Narrator::new(&launch.job, launch.summary);
     let mut last_message = None;
     while let Some(event) = job.next_event().await {
         if let Some(file) = &mut event_file {
@@ -134,6 +144,7 @@ async fn run(launch: &Launch) -> io::Result<u8> {
             }
         }
         last_message = narrator.tell(&event).or(last_message);
+
         if let (Event::Placed(placement), true) = (&event, launch.print_rank_map) {
             drop(Sink::stdout().write(preview::rank_map(placement)));
         }

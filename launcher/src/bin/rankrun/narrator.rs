@@ -6,15 +6,17 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use rankrun::hosts::fold;
-use rankrun::{Event, Failure, Occasion, Sink};
+use rankrun::pinning::Request;
+use rankrun::{Event, Failure, Job, Occasion, Sink};
 
-use crate::message;
+use crate::{message, picture};
 
 /// Returns to the start of the line, and erases it.
 const ERASE_LINE: &str = "\r\x1b[K";
 
 pub(crate) struct Narrator {
     grace: Duration,
+    pinning: Request,
     summary: bool,
     running: i64,
     /// A failure that a report on the ranks has told already.
@@ -23,9 +25,10 @@ pub(crate) struct Narrator {
 }
 
 impl Narrator {
-    pub(crate) fn new(grace: Duration, summary: bool) -> Self {
+    pub(crate) fn new(job: &Job, summary: bool) -> Self {
         Self {
-            grace,
+            grace: job.grace_period(),
+            pinning: job.pinning_request().clone(),
             summary,
             running: 0,
             told: None,
@@ -51,6 +54,10 @@ impl Narrator {
         match event {
             Event::Reaching { answered, waiting } => return self.progress(*answered, waiting),
             Event::Started { .. } => self.running += 1,
+            Event::Bound(hosts) => {
+                let colour = picture::has_colour(&io::stderr());
+                return Some(picture::draw(&self.pinning, hosts, colour));
+            }
             Event::Exited(_) => self.running -= 1,
             Event::Stalled(stall) => {
                 if let Occasion::Ending(failure) = &stall.occasion {

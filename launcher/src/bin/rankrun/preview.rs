@@ -9,6 +9,7 @@ use rankrun::{Job, Plan};
 use serde::Serialize;
 
 use crate::args::Format;
+use crate::picture;
 
 /// A line such as `(a:0,2)` for each host that has ranks, as Intel MPI prints.
 pub(crate) fn rank_map(placement: &Placement) -> String {
@@ -30,7 +31,17 @@ pub(crate) fn dry_run(
     format: Format,
 ) -> io::Result<()> {
     match format {
-        Format::Text => table(out, job, &plan.placement).and_then(|()| unasked(out, plan)),
+        Format::Text => {
+            table(out, job, &plan.placement)?;
+            let colour = picture::has_colour(&io::stdout());
+            let picture = picture::draw(job.pinning_request(), &plan.bindings(), colour);
+            write!(
+                out,
+                "{}{picture}",
+                if picture.is_empty() { "" } else { "\n" }
+            )?;
+            unasked(out, plan)
+        }
         Format::Json => json(out, job, plan),
     }
 }
@@ -100,7 +111,7 @@ fn unasked(out: &mut impl Write, plan: &Plan) -> io::Result<()> {
 }
 
 /// Rising numbers as `0-3,8`, or as `0,4,...,96` if they are many and evenly spaced.
-fn fold(numbers: &[u32]) -> String {
+pub(crate) fn fold(numbers: &[u32]) -> String {
     if let &[first, second, _, _, .., last] = numbers
         && second - first > 1
         && numbers

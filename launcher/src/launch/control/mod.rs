@@ -3,6 +3,7 @@
 //! A job only moves forward through its [`Stage`]s, and each has a deadline or an answer that must
 //! come, so every job ends. Its exit status is that of its first failure.
 
+mod bindings;
 mod watch;
 mod world;
 
@@ -262,9 +263,14 @@ impl Control {
         self.watch.observe(number, world, &report, now);
         let is_running = self.stage == Stage::Running;
         match report {
-            Report::Prepared(..) => {
-                world.prepared += 1;
-                if world.spec.hold && world.prepared == world.hosts.len() && is_running {
+            Report::Bound(host, masks) => {
+                let event = world.bindings.handle_masks(&world.spec, host, masks);
+                self.actions.extend(event.map(Action::Event));
+            }
+            Report::Prepared(host, plan) => {
+                let notice = world.bindings.handle_plan(&world.spec, host, *plan);
+                self.actions.extend(notice.map(Action::Event));
+                if world.spec.hold && world.bindings.all_prepared(&world.spec) && is_running {
                     self.order(number, Order::Go);
                 }
             }

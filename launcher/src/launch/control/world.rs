@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rankrun_proxy::wire::{HostId, JobSpec, Phase, Status};
 
+use super::bindings::Bindings;
 use crate::{Failure, RankExit};
 
 /// The most data in one fence.
@@ -14,7 +15,7 @@ pub const MAX_FENCE_BYTES: usize = 1 << 30;
 pub(super) struct World {
     pub(super) spec: Arc<JobSpec>,
     pub(super) hosts: HashMap<HostId, Arc<str>>,
-    pub(super) prepared: usize,
+    pub(super) bindings: Bindings,
     pub(super) uses_pmi: bool,
     pub(super) uses_pmix: bool,
     /// Whether some rank is in the next fence.
@@ -50,7 +51,7 @@ impl World {
                 .map(|(id, name)| (*id, name.as_str().into()))
                 .collect(),
             spec,
-            prepared: 0,
+            bindings: Bindings::default(),
             uses_pmi: is_spawned,
             uses_pmix: false,
             is_waiting: is_spawned,

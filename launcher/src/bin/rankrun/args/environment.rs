@@ -79,7 +79,8 @@ impl Flags {
         }
         for name in self.mca.iter().map(|(name, _)| name.to_string_lossy()) {
             let maps_or_binds = name.starts_with("rmaps") || name.starts_with("hwloc_");
-            if maps_or_binds && !name.ends_with("_oversubscribe") {
+            let obeyed = ["_oversubscribe", "_binding_policy", "_mapping_policy"];
+            if maps_or_binds && !obeyed.iter().any(|end| name.ends_with(end)) {
                 notices.push(format!(
                     "--mca {name} has no effect; use --map-by and --bind-to"
                 ));

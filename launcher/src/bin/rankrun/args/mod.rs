@@ -13,6 +13,7 @@ mod launch;
 mod manual;
 mod modes;
 mod part;
+mod pinning;
 mod placement;
 mod streams;
 mod table;
@@ -44,6 +45,8 @@ pub(crate) struct Launch {
     /// Settings that have no effect, one line each.
     pub(crate) notices: Vec<String>,
     pub(crate) dry_run: Option<Format>,
+    /// The machine that a dry run plans for, in place of the real hosts.
+    pub(crate) topology: Option<String>,
     pub(crate) print_rank_map: bool,
     pub(crate) check: bool,
     pub(crate) summary: bool,
@@ -201,10 +204,15 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
     } else {
         Format::Text
     };
+    let mut pinning: pinning::Flags = table.read(Group::Pinning, words)?;
+    let topology = pinning.topology.take();
+    let dry_run = modes.dry_run || topology.is_some();
+    pinning.apply(&mut job, dry_run && !modes.json, &variables, &mut notices)?;
     Ok(Launch {
         job,
         notices,
-        dry_run: modes.dry_run.then_some(format),
+        dry_run: dry_run.then_some(format),
+        topology,
         check: watch.check,
         summary: watch.summary,
         print_rank_map: modes.print_rank_map,

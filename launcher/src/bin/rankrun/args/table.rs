@@ -9,7 +9,9 @@ use std::ffi::OsString;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
-use super::{UsageError, endings, environment, inert, launch, modes, part, placement, streams};
+use super::{
+    UsageError, endings, environment, inert, launch, modes, part, pinning, placement, streams,
+};
 
 /// A group of flags. The most used come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +19,7 @@ pub(super) enum Group {
     /// The flags that hold for one program. All others hold for the job, wherever they stand.
     Part,
     Placement,
+    Pinning,
     Streams,
     Environment,
     Launch,
@@ -33,6 +36,7 @@ type AddFlags = fn(Command) -> Command;
 const GROUPS: &[(Group, AddFlags)] = &[
     (Group::Part, part::Flags::augment_args),
     (Group::Placement, placement::Flags::augment_args),
+    (Group::Pinning, pinning::Flags::augment_args),
     (Group::Streams, streams::Flags::augment_args),
     (Group::Environment, environment::Flags::augment_args),
     (Group::Launch, launch::Flags::augment_args),

@@ -154,18 +154,7 @@ mod multi_host {
         Some(())
     }
 
-    for_libraries!(mpi4py_futures_use_the_other_ranks: intel Intel);
-    fn mpi4py_futures_use_the_other_ranks(mpi: Mpi) -> Option<()> {
-        let mut built = Built::python(Testbed::hosts(3)?, mpi)?;
-        built.program = built
-            .program
-            .replace("script.py", "-m mpi4py.futures script.py");
-        let run = built.rankrun("-hosts a,b,c @ futures").run();
-        run.success().prints("2 workers made 285\n");
-        Some(())
-    }
-
-    // Intel MPI crashes when it disconnects from spawned workers, under its own launcher too.
+    // Intel MPI crashes when it disconnects from the workers, under its own launcher too.
     for_libraries!(mpi4py_futures_fill_the_universe: mpich5 Mpich5, mvapich Mvapich,
         openmpi4 OpenMpi4, openmpi5 OpenMpi5);
     fn mpi4py_futures_fill_the_universe(mpi: Mpi) -> Option<()> {

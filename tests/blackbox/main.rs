@@ -18,5 +18,7 @@ mod proxies;
 mod schedulers;
 mod signals;
 mod streams;
+mod command_line;
+mod placement;
 mod testbed;
 mod watch;

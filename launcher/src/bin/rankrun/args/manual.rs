@@ -75,6 +75,7 @@ fn command() -> Command {
         .about(ABOUT)
         .long_about(INTRODUCTION)
         .override_usage(USAGE)
+        .max_term_width(100)
         .after_help(EXAMPLES)
         .help_template(format!(
             "{{about}}\n\nUsage: {{usage}}\n\n{INTRODUCTION}\n\n{{all-args}}{{after-help}}"

@@ -14,7 +14,7 @@ use super::values::{self, ASSIGNMENT, Assignment, split_at_equals};
 #[command(next_help_heading = "Environment (ranks get all of yours by default)")]
 pub(super) struct Flags {
     /// Set a variable for every rank; NAME VALUE works too
-    #[arg(long, value_name = ASSIGNMENT, value_parser = values::assignment())]
+    #[arg(long, alias = "set-env", value_name = ASSIGNMENT, value_parser = values::assignment())]
     genv: Vec<Assignment>,
     /// Set a variable, or pass on yours whatever the filters; NAME* matches a prefix
     #[arg(short = 'x', value_name = "NAME[=VALUE]")]
@@ -29,7 +29,7 @@ pub(super) struct Flags {
     #[arg(long, conflicts_with = "genvnone")]
     genvall: bool,
     /// Set an Open MPI parameter, as OMPI_MCA_NAME; NAME VALUE works too
-    #[arg(long, aliases = ["gmca", "omca", "prtemca"], value_name = ASSIGNMENT, value_parser = values::assignment())]
+    #[arg(long, aliases = ["gmca", "omca", "prtemca", "gprtemca"], value_name = ASSIGNMENT, value_parser = values::assignment())]
     mca: Vec<Assignment>,
     /// Set a PMIx parameter, as PMIX_MCA_NAME
     #[arg(long, alias = "gpmixmca", value_name = ASSIGNMENT, value_parser = values::assignment())]

@@ -3,14 +3,18 @@
 //! Those that ask for what rankrun does anyway, or tune a launcher's insides, pass in silence. Those
 //! whose effect a user would miss get a notice. A name that ends in `=` takes a value.
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgAction, Command};
+
+use super::table::{Group, Word};
+use super::values::split_at_equals;
 
 const SILENT: &str = "\
     allow-run-as-root byslot demux= disable-hostname-propagation disable-recovery disable-x \
-    do-not-resolve enable-auto-cleanup enable-hostname-propagation fwd-mpirun-port hybrid-hosts \
-    leave-session-attached line-buffer localhost= no-transfer no-vni noconf noprefix novm \
-    ordered-output personality= pmi= q quiet report-state-on-timeout show-progress silent-abort \
-    single-node-vni topolib= use-regexp";
+    do-not-resolve enable-auto-cleanup enable-hostname-propagation enable-instant-on-support \
+    fwd-mpirun-port hetero-nodes hybrid-hosts launch-agent= leave-session-attached line-buffer \
+    localhost= max-vm-size= no-app-prefix no-transfer no-vni noconf noprefix novm ordered-output \
+    personality= pmi= q quiet report-state-on-timeout show-progress silent-abort single-node-vni \
+    topolib= use-regexp";
 
 /// Each group of names, with what to do instead.
 const NOTICED: &[(&str, &str)] = &[
@@ -26,14 +30,17 @@ const NOTICED: &[(&str, &str)] = &[
         "gtool= gtoolfile= aps mps gdb gdb-args= gdba= debug debugger= tv xterm=",
         "put the tool in front of the program, for some ranks with ':'",
     ),
-    ("prefix=", "ranks get your PATH and LD_LIBRARY_PATH"),
+    (
+        "prefix= pmix-prefix= app-pmix-prefix=",
+        "ranks get your PATH and LD_LIBRARY_PATH",
+    ),
     (
         "preload-binary preload-files= transfer",
         "the files must be on every host already",
     ),
     ("enable-x", "pass -X to ssh with --launcher-args"),
     (
-        "genvexcl= envexcl=",
+        "genvexcl= envexcl= unset-env=",
         "unset the variables first, or use -genvlist",
     ),
     (
@@ -45,7 +52,8 @@ const NOTICED: &[(&str, &str)] = &[
         "rankrun never refuses a job for its size",
     ),
     (
-        "display= display-allocation display-devel-map display-topo",
+        "display= display-allocation display-devel-allocation display-devel-map \
+         display-diffable-map display-topo",
         "see --dry-run",
     ),
     (
@@ -53,12 +61,16 @@ const NOTICED: &[(&str, &str)] = &[
         "see --verbose",
     ),
     ("tune= am=", "set the parameters with --mca or -genv"),
-    ("rlimits=", "ranks get your stack, core and file limits"),
     (
-        "arch= configuration= continuous enable-recovery file= get-stack-traces ilp64 index-argv-by-rank \
-         initial-errhandler= max-restarts= memory-alloc-kinds= nameserver= ompi-server= \
-         output-proctable print-all-exitcodes profile prot report-pid= report-uri= runtime-options= \
-         set-cwd-to-session-dir soft= stream-buffering= xml xml-file=",
+        "rlimits= umask=",
+        "ranks get your umask, and your stack, core and file limits",
+    ),
+    (
+        "arch= configuration= continuous enable-recovery file= forward-signals= get-stack-traces \
+         gpu-support= ilp64 index-argv-by-rank initial-errhandler= max-restarts= \
+         memory-alloc-kinds= nameserver= ompi-server= output-proctable print-all-exitcodes profile \
+         prot pset= report-child-jobs-separately report-pid= report-uri= runtime-options= \
+         set-cwd-to-session-dir soft= spawn-timeout= stream-buffering= tmpdir= xml xml-file=",
         "",
     ),
 ];
@@ -94,15 +106,23 @@ pub(super) fn add_flags(command: Command) -> Command {
     )
 }
 
-pub(super) fn notices(matches: &ArgMatches) -> impl Iterator<Item = String> {
-    let is_typed =
-        |name| matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine);
+/// The values do not matter, so these flags are looked for among the words and never parsed.
+pub(super) fn notices(words: &[Word]) -> Vec<String> {
+    let own = words.iter().filter(|(group, _)| *group == Group::Inert);
+    let typed: Vec<_> = own
+        .filter_map(|(_, word)| split_at_equals(word).0.to_str()?.strip_prefix("--"))
+        .collect();
+    if typed.is_empty() {
+        return Vec::new();
+    }
+    let notice = |(name, advice): (&str, &str)| {
+        let separator = if advice.is_empty() { "" } else { "; " };
+        format!("-{} has no effect{separator}{advice}", bare(name))
+    };
     noticed()
-        .filter(move |(name, _)| is_typed(bare(name)))
-        .map(|(name, advice)| {
-            let separator = if advice.is_empty() { "" } else { "; " };
-            format!("-{} has no effect{separator}{advice}", bare(name))
-        })
+        .filter(|(name, _)| typed.contains(&bare(name)))
+        .map(notice)
+        .collect()
 }
 
 /// Both lists, for the man page.

@@ -147,7 +147,11 @@ fn parts(
                 "give the programs in the config file or on the command line, not both".into(),
             ));
         }
-        (None, [only]) if has_no_program(only) => return Err(UsageError::no_program()),
+        (None, [only]) if has_no_program(only) => {
+            // A flag that lacks its value has taken the program for it, and may be able to say so.
+            table.check(words)?;
+            return Err(UsageError::no_program());
+        }
         (None, all) if all.iter().any(has_no_program) => {
             return Err(UsageError("a ':' needs a program on each side".into()));
         }
@@ -157,11 +161,7 @@ fn parts(
 }
 
 fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, UsageError> {
-    let mut notices = Vec::new();
-    if let Some(matches) = table.matches(Group::Inert, words)? {
-        notices.extend(inert::notices(&matches));
-    }
-
+    let mut notices = inert::notices(words);
     let environment: environment::Flags = table.read(Group::Environment, words)?;
     let assigned = environment.assigned(&mut notices);
     let mut variables = Variables {

@@ -81,17 +81,17 @@ impl Table {
         }
     }
 
-    /// As [`read`](Self::read), untyped. `None` if no word belongs to the group.
-    pub(super) fn matches(
-        &mut self,
-        group: Group,
-        words: &[Word],
-    ) -> Result<Option<ArgMatches>, UsageError> {
-        let mut own = words
+    /// Refuses `words` if any group does.
+    pub(super) fn check(&mut self, words: &[Word]) -> Result<(), UsageError> {
+        GROUPS
             .iter()
-            .filter(|word| word.0 == group)
-            .map(|word| &word.1)
-            .peekable();
+            .try_for_each(|&(group, _)| self.matches(group, words).map(drop))
+    }
+
+    /// `None` if no word belongs to the group.
+    fn matches(&mut self, group: Group, words: &[Word]) -> Result<Option<ArgMatches>, UsageError> {
+        let own = words.iter().filter(|word| word.0 == group);
+        let mut own = own.map(|word| &word.1).peekable();
         if own.peek().is_none() {
             return Ok(None);
         }
@@ -150,6 +150,10 @@ pub(super) fn most_like(name: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -161,6 +165,57 @@ mod tests {
                 .enumerate()
                 .all(|(index, (group, _))| *group as usize == index)
         );
+    }
+
+    /// Every way to type every flag.
+    fn spellings() -> Vec<String> {
+        let names = |arg: &Arg| {
+            let long = arg
+                .get_long()
+                .into_iter()
+                .chain(arg.get_all_aliases().unwrap_or_default());
+            long.map(String::from)
+                .chain(arg.get_short().map(String::from))
+                .collect::<Vec<_>>()
+        };
+        let names: Vec<String> = whole().get_arguments().flat_map(names).collect();
+        names
+            .iter()
+            .flat_map(|name| [format!("-{name}"), format!("--{name}")])
+            .collect()
+    }
+
+    #[test]
+    fn the_normaliser_knows_every_spelling_in_the_table() {
+        let mut table = Table::default();
+        for spelling in spellings() {
+            let typed = [&spelling, "1", "1", "program"].map(OsString::from);
+            if let Err(error) = crate::args::words::split(&mut table, typed, &mut Vec::new()) {
+                panic!("{spelling}: {error}");
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_command_line_is_read_or_refused_with_its_cause_alone(
+            typed in prop::collection::vec(
+                prop_oneof![select(spellings()), "(-|--|-n|:|=|0|2|a|,|é|\n|%|\\[|\\*){0,3}"],
+                0..6,
+            ),
+        ) {
+            let typed = typed.into_iter().chain(["program".into()]).map(OsString::from);
+            if let Err(UsageError(message)) = crate::args::parse(typed) {
+                prop_assert!(!message.is_empty() && !message.starts_with("error"), "{}", message);
+                prop_assert!(!message.contains("Usage:"), "{}", message);
+            }
+        }
     }
 
     #[test]

@@ -59,6 +59,9 @@ pub(super) fn split(
     Ok(sections)
 }
 
+/// The flags whose number may follow without a space, as in `-n4`.
+const COUNTS: [&str; 6] = ["n", "np", "N", "c", "d", "ppn"];
+
 /// What word processors and web pages turn dashes into.
 const LONG_DASHES: [char; 3] = ['\u{2013}', '\u{2014}', '\u{2212}'];
 
@@ -82,9 +85,8 @@ fn flag(
             .or(other.strip_prefix('-'))
             .unwrap_or(other),
     };
-    // `-n4`. No name ends in a digit.
     let letters = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    if attached.is_none() && letters.len() < name.len() {
+    if attached.is_none() && letters.len() < name.len() && COUNTS.contains(&letters) {
         attached = Some(OsStr::new(&name[letters.len()..]));
         name = letters;
     }

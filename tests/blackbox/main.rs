@@ -4,6 +4,7 @@
 //! Docker containers.
 
 mod check;
+mod command_line;
 mod containers;
 mod dynamic;
 mod endings;
@@ -12,13 +13,12 @@ mod events;
 mod job_scripts;
 mod libraries;
 mod mpi_programs;
+mod placement;
 mod pmix;
 mod pool;
 mod proxies;
 mod schedulers;
 mod signals;
 mod streams;
-mod command_line;
-mod placement;
 mod testbed;
 mod watch;

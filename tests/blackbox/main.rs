@@ -10,6 +10,8 @@ mod dynamic;
 mod endings;
 mod environment;
 mod events;
+mod exhaustion;
+mod faults;
 mod job_scripts;
 mod libraries;
 mod mpi_programs;

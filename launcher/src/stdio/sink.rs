@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -30,6 +30,7 @@ pub struct Sink(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     target: Arc<Target>,
+    is_mid_line: AtomicBool,
     /// The thread starts with the first write.
     queue: OnceLock<Result<Mailbox<(Bytes, Done)>, Errno>>,
 }
@@ -77,6 +78,7 @@ impl Sink {
         });
         Self(Arc::new(Shared {
             target,
+            is_mid_line: AtomicBool::new(false),
             queue: OnceLock::new(),
         }))
     }
@@ -108,10 +110,21 @@ impl Sink {
         bytes: B,
     ) -> impl Future<Output = io::Result<()>> + Send + use<B> {
         let (done, result) = tokio::sync::oneshot::channel();
-        self.queue(bytes.into(), move |written| {
+        let done = move |written| {
             let _ = done.send(written);
-        });
+        };
+        self.0.is_mid_line.store(false, Ordering::Relaxed);
+        match self.writer() {
+            Ok(queue) => queue.post((bytes.into(), Box::new(done))),
+            // These may be the words that say why there is no thread.
+            Err(_) => done(self.0.target.write_all(&bytes.into())),
+        }
         async { Ok(result.await.map_err(io::Error::other)??) }
+    }
+
+    /// Whether the last thing queued is a rank's output that does not end in a newline.
+    pub fn is_mid_line(&self) -> bool {
+        self.0.is_mid_line.load(Ordering::Relaxed)
     }
 
     pub(crate) fn queue(
@@ -119,15 +132,21 @@ impl Sink {
         bytes: Bytes,
         done: impl FnOnce(Result<(), Errno>) + Send + 'static,
     ) {
-        let start = || {
-            let ((queue, inbox), target) = (mailbox(), self.0.target.clone());
-            spawners::thread("output", move || target.serve(inbox)).map_err(|_| Errno::EAGAIN)?;
-            Ok(queue)
-        };
-        match self.0.queue.get_or_init(start) {
+        self.0
+            .is_mid_line
+            .store(!bytes.ends_with(b"\n"), Ordering::Relaxed);
+        match self.writer() {
             Ok(queue) => queue.post((bytes, Box::new(done))),
             Err(errno) => done(Err(*errno)),
         }
+    }
+
+    fn writer(&self) -> &Result<Mailbox<(Bytes, Done)>, Errno> {
+        self.0.queue.get_or_init(|| {
+            let ((queue, inbox), target) = (mailbox(), self.0.target.clone());
+            spawners::thread("output", move || target.serve(inbox)).map_err(|_| Errno::EAGAIN)?;
+            Ok(queue)
+        })
     }
 
     /// How many bytes have been written so far.

@@ -321,9 +321,12 @@ pub(super) fn open_directory(path: &Path) -> Result<OwnedFd, Trouble> {
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
     let opened =
         open(path, flags, Mode::empty()).and_then(|fd| access(path, AccessFlags::X_OK).and(Ok(fd)));
-    opened.map_err(|errno| Trouble::Directory {
-        path: path.into(),
-        error: errno.desc().into(),
+    opened.map_err(|errno| match errno {
+        Errno::EMFILE => Trouble::system("open the working directory", errno),
+        _ => Trouble::Directory {
+            path: path.into(),
+            error: errno.desc().into(),
+        },
     })
 }
 

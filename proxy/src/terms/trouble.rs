@@ -65,24 +65,23 @@ pub enum Trouble {
 impl Trouble {
     /// The system refused `action`.
     pub(crate) fn system(action: &str, error: impl Into<std::io::Error>) -> Self {
-        let error = error.into();
-        let remedy = match error.raw_os_error() {
-            Some(libc::EMFILE) => "; raise the hard limit on open files (ulimit -Hn)",
-            Some(libc::EAGAIN) => {
-                "; raise the limit on processes (ulimit -u, or the cgroup's pids.max)"
-            }
-            _ => "",
-        };
         Self::System {
             action: action.into(),
-            error: describe(&error) + remedy,
+            error: describe(&error.into()),
         }
     }
 }
 
-/// An error in the system's own words, without its number.
+/// An error in the system's own words, without its number. For a limit, it adds the remedy.
 pub fn describe(error: &std::io::Error) -> String {
     match error.raw_os_error() {
+        Some(libc::EMFILE) => {
+            "too many open files; raise the hard limit on them (ulimit -Hn)".into()
+        }
+        Some(libc::EAGAIN) => {
+            "too many processes; raise the limit on them (ulimit -u, or the cgroup's pids.max)"
+                .into()
+        }
         Some(number) => nix::errno::Errno::from_raw(number).desc().into(),
         None => error.to_string(),
     }

@@ -56,7 +56,7 @@ fn main() -> ExitCode {
     ExitCode::from(match result {
         Ok(code) => code,
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => 0,
-        Err(error) => complain(error, OWN_FAILURE),
+        Err(error) => complain(rankrun_proxy::terms::describe(&error), OWN_FAILURE),
     })
 }
 

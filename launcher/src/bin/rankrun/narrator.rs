@@ -41,12 +41,14 @@ impl Narrator {
         &mut self,
         event: &Event,
     ) -> Option<impl Future<Output = io::Result<()>> + use<>> {
-        let erase = std::mem::take(&mut self.shows_progress).then_some(ERASE_LINE);
-        let text = [
-            erase.unwrap_or_default(),
-            &self.words(event).unwrap_or_default(),
-        ]
-        .concat();
+        let erases = std::mem::take(&mut self.shows_progress);
+        let words = self.words(event).unwrap_or_default();
+        let start = match erases {
+            true => ERASE_LINE,
+            false if !words.is_empty() && Sink::stderr().is_mid_line() => "\n",
+            false => "",
+        };
+        let text = [start, &words].concat();
         (!text.is_empty()).then(|| Sink::stderr().write(text))
     }
 

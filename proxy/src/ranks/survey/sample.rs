@@ -18,6 +18,8 @@ use crate::wire::{Activity, ProcessView};
 const MAX_TREE: usize = 256;
 /// The CPU use from which a process counts as running, though it was asleep when looked at.
 const BUSY: f32 = 0.2;
+/// How old a look may be, and still say what a process is doing now.
+const RECENT: Duration = Duration::from_secs(1);
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "busybox"];
 
 /// One look at a rank.
@@ -25,6 +27,8 @@ const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "b
 pub(super) struct Sample {
     taken: Instant,
     cpu_time: Duration,
+    /// How often the main thread has gone to sleep.
+    naps: Option<u64>,
     view: ProcessView,
 }
 
@@ -55,15 +59,27 @@ impl Sample {
         // The kernel counts in ticks, so a shorter time would tell nothing.
         let elapsed = (taken - since).max(Duration::from_millis(100));
         let cpu_use = cpu_time.saturating_sub(used).div_duration_f32(elapsed);
+        let status = fs::read(format!("/proc/{}/status", worker.stat.pid)).unwrap_or_default();
+        let status = String::from_utf8_lossy(&status);
+        let field = |name| {
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(name))
+                .map(str::trim)
+        };
+        let naps = field("voluntary_ctxt_switches:").and_then(|count| count.parse().ok());
+        let has_napped = earlier.is_some_and(|e| {
+            e.view.pid == worker.stat.pid as u32 && e.naps < naps && elapsed < RECENT
+        });
         let activity = match stats().any(|stat| matches!(stat.state, 'T' | 't')) {
             true => Activity::Stopped,
-            false => worker.activity(cpu_use),
+            false => worker.activity(cpu_use, has_napped),
         };
         let view = ProcessView {
             pid: worker.stat.pid as u32,
             name: printable(&worker.stat.comm),
             activity,
-            cpus: worker.cpus().unwrap_or_default(),
+            cpus: field("Cpus_allowed_list:").unwrap_or_default().into(),
             cpu_use,
             memory: stats().map(|stat| stat.rss).sum::<u64>() * unit(SysconfVar::PAGE_SIZE),
             age: Duration::ZERO,
@@ -71,6 +87,7 @@ impl Sample {
         Some(Self {
             taken,
             cpu_time,
+            naps,
             view,
         })
     }
@@ -128,10 +145,11 @@ fn only_waits(pid: i32) -> bool {
 }
 
 impl Process {
-    fn activity(&self, cpu_use: f32) -> Activity {
+    /// On a crowded host, one that naps and polls is often found waiting for a CPU.
+    fn activity(&self, cpu_use: f32, has_napped: bool) -> Activity {
         let pid = self.stat.pid;
         let state = |&thread: &i32| match thread == pid {
-            true => Some(self.stat.state),
+            true => Some(if has_napped { 'S' } else { self.stat.state }),
             false => Some(
                 Stat::from_file(format!("/proc/{pid}/task/{thread}/stat"))
                     .ok()?
@@ -148,14 +166,5 @@ impl Process {
         } else {
             Activity::Sleeping
         }
-    }
-
-    fn cpus(&self) -> Option<String> {
-        let status = fs::read(format!("/proc/{}/status", self.stat.pid)).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let list = status
-            .lines()
-            .find_map(|l| l.strip_prefix("Cpus_allowed_list:"))?;
-        Some(list.trim().into())
     }
 }

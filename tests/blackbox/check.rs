@@ -53,6 +53,9 @@ fn a_check_names_what_would_keep_the_job_from_running() {
             &[words],
         );
     }
+    bed.rankrun("--check -wdir ../bin -genv A 1 --health-command '[ -e rank -a $A = 1 ]'")
+        .run()
+        .success();
     bed.rankrun("--health-command true hostname")
         .run()
         .status(2)

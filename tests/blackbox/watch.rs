@@ -94,6 +94,32 @@ fn a_rank_that_waits_inside_the_kernel_is_blocked() {
 }
 
 #[test]
+fn a_rank_whose_program_does_not_load_is_named_and_can_be_ended() {
+    let bed = Testbed::local();
+    bed.script("leased", "exec rank init fence finalize");
+    // Whoever opens a file waits for the holder of a write lease on it.
+    let hold = r#"$SIG{IO} = "IGNORE"; open F, shift and fcntl F, 1024, 1 or die $!; $| = 1;
+        print "held"; select undef, undef, undef, .01 until -e "go""#;
+    let holder = bed
+        .command("perl")
+        .args(["-e", hold, "../bin/leased"])
+        .start();
+    holder.wait_for("held", 1);
+    let job = bed
+        .rankrun("--stall-timeout .5 -n 1 rank init fence finalize : -n 1 leased")
+        .start();
+    job.wait_for("not started yet", 1).signal(Signal::SIGINT);
+    has_line(
+        &job.wait().status(130).stderr,
+        &["rank 1 on", "not started yet"],
+    );
+    // The kernel would have broken the lease, had the job waited for that.
+    bed.sh("timeout 1 cat ../bin/leased").run().status(124);
+    bed.write("go", "");
+    holder.wait().success();
+}
+
+#[test]
 fn a_later_fence_is_a_stall_only_if_keys_were_put() {
     let bed = Testbed::local();
     let run = |steps| {

@@ -163,3 +163,23 @@ fn unreachable(host: &Host, failures: &[Failure]) -> Finding {
     );
     Finding::new(Aspect::Reachable, Err(why))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_is_named_only_when_it_is_off() {
+        let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
+        let read = |clock| {
+            with_clock(Findings {
+                clock,
+                findings: Vec::new(),
+            })
+            .remove(1)
+            .value
+        };
+        assert_eq!(read(now + Duration::from_secs(1)), "ok");
+        assert!(read(now + hour).ends_with(" s ahead") && read(now - hour).ends_with(" s behind"));
+    }
+}

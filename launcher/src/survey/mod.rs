@@ -103,6 +103,7 @@ impl<'a> Group<'a> {
 fn phase_in_words(view: &RankView) -> &'static str {
     match view.phase {
         _ if view.in_fence => "in a fence",
+        _ if view.process.pid == 0 => "not started yet",
         Phase::BeforeInit => "not yet in init",
         Phase::Initialized => "initialized",
         Phase::Finalized => "finalized",

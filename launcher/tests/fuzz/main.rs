@@ -266,7 +266,7 @@ fn pinning_specifications() {
         "map-by=ppr:2:socket:PE=2\nrank-by=core\nbind-to=hwthread:overload-allowed",
         "cpu-set=0-7\nbind-to=numa",
         "cpu-bind=verbose,list:0-1:4,5:7\nmem-bind=list:0:1",
-        "cpu-bind=mask:0x3:f0",
+        "cpu-bind=mask:0x3,f0",
         "cpu-bind=depth\nPALS_DEPTH=2",
         "binding=pin=on;cell=core;domain=4;order=scatter",
         "I_MPI_PIN_PROCESSOR_LIST=all:grain=2,shift=3,offset=1\nI_MPI_PIN_CELL=unit",

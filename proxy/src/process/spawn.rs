@@ -14,6 +14,7 @@ use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
@@ -83,12 +84,19 @@ pub(crate) fn env_entry(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> CS
 impl Command<'_> {
     /// Starts the process, and returns once it has begun to run the program.
     pub(crate) fn spawn(&self) -> Result<Pid, (Step, Errno)> {
-        self.spawn_noting_cpus(&mut [])
+        self.spawn_noting(&AtomicI32::new(0), &mut [])
     }
 
-    /// Also fills `applied` with the mask that the program starts under. Asking from outside
+    /// Loading the program can hang on a file server, so until that is done, `loading` holds the
+    /// process id for others to signal. Otherwise it holds 0.
+    ///
+    /// `applied` is filled with the mask that the program starts under. Asking from outside
     /// would race with a program that rebinds itself or exits.
-    pub(crate) fn spawn_noting_cpus(&self, applied: &mut [u64]) -> Result<Pid, (Step, Errno)> {
+    pub(crate) fn spawn_noting(
+        &self,
+        loading: &AtomicI32,
+        applied: &mut [u64],
+    ) -> Result<Pid, (Step, Errno)> {
         let args = self.args.iter().map(|arg| arg.as_ptr());
         let mut argv: Vec<_> = [ptr::null()].into_iter().chain(args).collect();
         argv.push(ptr::null());
@@ -103,11 +111,21 @@ impl Command<'_> {
             failure: None,
         };
         let mut stack = [const { MaybeUninit::<u128>::uninit() }; STACK_SIZE / 16];
-        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
         let top = stack.as_mut_ptr_range().end.cast();
         // SAFETY: CLONE_VFORK suspends this thread until the child has called `execve` or ended,
         // so `stack`, `child` and all that it points to stay alive and are the child's alone.
-        let pid = unsafe { libc::clone(run_child, top, flags, (&raw mut child).cast()) };
+        // The kernel writes the id to `loading` in one aligned store.
+        let pid = unsafe {
+            libc::clone(
+                run_child,
+                top,
+                flags,
+                (&raw mut child).cast(),
+                loading.as_ptr(),
+            )
+        };
+        loading.store(0, Ordering::Relaxed);
         let pid = Pid::from_raw(Errno::result(pid).map_err(|errno| (Step::Clone, errno))?);
         match child.failure {
             None => Ok(pid),

@@ -9,12 +9,13 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, Pid, access};
 use rankrun_pinning::{CpuSet, HostPlan};
@@ -76,6 +77,8 @@ pub(super) struct Batch {
     next: AtomicUsize,
     /// The mask that each rank started under. Empty unless the job wants to be told.
     applied: Vec<OnceLock<CpuSet>>,
+    /// For each thread, the process that is loading its program, or 0.
+    loading: [AtomicI32; spawners::MAX_THREADS],
     fates: Mailbox<Fate>,
 }
 
@@ -101,6 +104,7 @@ impl Batch {
                     0
                 }
             ],
+            loading: Default::default(),
             spec,
             roster,
             outfit,
@@ -119,13 +123,13 @@ impl Batch {
             .len()
             .div_ceil(RANKS_PER_THREAD)
             .min(spawners::MAX_THREADS);
-        for _ in 0..if wanted > 1 {
+        for thread in 0..if wanted > 1 {
             wanted.min(cpu_count())
         } else {
             1
         } {
             let batch = batch.clone();
-            let started = spawners::run(move || batch.work());
+            let started = spawners::run(move || batch.work(thread));
             started.map_err(|error| Trouble::system("start a thread", error))?;
         }
         Ok(batch)
@@ -145,13 +149,22 @@ impl Batch {
         self.spec.pinning.describe.then(|| masks.collect())
     }
 
-    fn work(&self) {
+    /// Signals the ranks that are still loading their program.
+    pub(super) fn signal_loading(&self, signal: Signal) {
+        for loading in &self.loading {
+            if let pid @ 1.. = loading.load(Ordering::Relaxed) {
+                let _ = kill(Pid::from_raw(pid), signal);
+            }
+        }
+    }
+
+    fn work(&self, thread: usize) {
         loop {
             let index = self.next.fetch_add(1, Ordering::Relaxed);
             if index >= self.roster.ranks.len() {
                 return;
             }
-            match self.start_rank(index) {
+            match self.start_rank(index, &self.loading[thread]) {
                 Ok((pid, ends)) => self.fates.post(Fate::Started(index, pid, ends)),
                 Err(trouble) => self.cancel(Some(trouble)),
             }
@@ -216,7 +229,7 @@ impl Batch {
         variables
     }
 
-    fn start_rank(&self, index: usize) -> Result<(Pid, Ends), Trouble> {
+    fn start_rank(&self, index: usize, loading: &AtomicI32) -> Result<(Pid, Ends), Trouble> {
         let rank = self.roster.ranks[index];
         let Some(Some(image)) = self.images.get(rank.program as usize) else {
             return Err(Trouble::system("start a rank", Errno::EINVAL));
@@ -264,7 +277,7 @@ impl Batch {
         let on_exit = move |status, usage| fates.post(Fate::Exited(index, status, usage));
         let applied = self.applied.get(index);
         let mut words = vec![0; applied.map_or(0, |_| CpuSet::MAX_WORDS)];
-        let pid = children::register(|| command.spawn_noting_cpus(&mut words), on_exit);
+        let pid = children::register(|| command.spawn_noting(loading, &mut words), on_exit);
         if let Some(applied) = applied.filter(|_| pid.is_ok()) {
             applied.get_or_init(|| words.into());
         }

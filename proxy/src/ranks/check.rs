@@ -65,8 +65,10 @@ async fn examine(spec: &CheckSpec, roster: &Roster, on_launchers_host: bool) -> 
         .map(part)
         .collect();
     let variables = parts.first().map(|part| part.1.clone()).unwrap_or_default();
+    let directory = parts.first().and_then(|part| part.0.directory.clone());
+    let directory = directory.unwrap_or_else(|| ".".into());
     let health = async {
-        let result = health(spec.health_command.as_ref()?, variables.clone()).await;
+        let result = health(spec.health_command.as_ref()?, &directory, variables.clone()).await;
         Some(Finding::new(Aspect::Health, result))
     };
     let ranks = roster.ranks.iter().map(|rank| rank.number).collect();
@@ -270,8 +272,16 @@ fn list_gpus(found: Result<Vec<Gpu>, PinningError>) -> Finding {
     finding
 }
 
-async fn health(command: &str, variables: Variables) -> Result<String, String> {
-    let mut helper = Helper::new("/bin/sh".as_ref(), ["-c", command]);
+async fn health(command: &str, directory: &Path, variables: Variables) -> Result<String, String> {
+    // The shell enters the directory, so that a hang there falls under the time limit.
+    let script = r#"cd "$0" 2>/dev/null; eval "$1""#;
+    let args = [
+        "-c".as_ref(),
+        script.as_ref(),
+        directory.as_os_str(),
+        command.as_ref(),
+    ];
+    let mut helper = Helper::new("/bin/sh".as_ref(), args);
     helper.variables = variables.into_iter().collect();
     let why = match helper.run(HEALTH_TIMEOUT).await {
         Ok((Status::Exited(0), _)) => return Ok(OK.into()),

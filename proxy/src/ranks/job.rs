@@ -255,7 +255,10 @@ impl Job {
     }
 
     fn terminate(&mut self, signal: Signal) {
-        self.batch.iter().for_each(|batch| batch.cancel(None));
+        if let Some(batch) = &self.batch {
+            batch.cancel(None);
+            batch.signal_loading(signal);
+        }
         self.standing_signal = Some(signal);
         self.roster.signal(signal);
         if signal != Signal::SIGKILL {

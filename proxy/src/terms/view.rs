@@ -30,7 +30,7 @@ pub struct RankView {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ProcessView {
-    /// The process id on its host.
+    /// The process id on its host, or 0 if the host has yet to start it.
     pub pid: u32,
     /// The process's name.
     pub name: String,

@@ -22,6 +22,6 @@ pub struct HostSurvey {
     pub id: u32,
     /// Whether ranks here have put keys that no fence has delivered yet.
     pub has_puts: bool,
-    /// The ranks that still run.
+    /// The ranks that have not ended.
     pub ranks: Vec<RankView>,
 }

@@ -1,5 +1,7 @@
 //! Tells the [`Lookout`](crate::ranks::survey::Lookout) what the job knows of its ranks.
 
+use std::collections::HashSet;
+
 use super::Job;
 use crate::ranks::roster::Rank;
 use crate::wire::{Depth, HostSurvey, Phase, RankView, Report, Status, Trouble};
@@ -26,18 +28,24 @@ impl Job {
 
     /// `rank` is as it was while it ran.
     pub(super) fn explain_exit(&mut self, rank: Rank, status: Status) {
-        if let Some(view) = self.view(&rank).filter(|_| self.standing_signal.is_none()) {
-            self.lookout.handle_exit(view, status);
+        if rank.pid.is_some() && self.standing_signal.is_none() {
+            self.lookout.handle_exit(self.view(&rank), status);
         }
     }
 
     fn views(&self) -> Vec<RankView> {
+        // Loading a program can hang, and such a rank is then the one that the others wait for.
+        let started: HashSet<_> = self.started.iter().map(|&(rank, _)| rank).collect();
+        let is_starting = |rank: &Rank| self.unstarted > 0 && !started.contains(&rank.number);
         let ranks = self.roster.ranks.iter();
-        ranks.filter_map(|rank| self.view(rank)).collect()
+        ranks
+            .filter(|rank| rank.pid.is_some() || is_starting(rank))
+            .map(|rank| self.view(rank))
+            .collect()
     }
 
     /// libpmix tells of a fence only once all local ranks are in it.
-    fn view(&self, rank: &Rank) -> Option<RankView> {
+    fn view(&self, rank: &Rank) -> RankView {
         rank.view(self.pmix.in_fence() || self.pmi.server.in_fence(rank.number))
     }
 }

@@ -204,17 +204,17 @@ fn pid_of(rank: &RankView) -> Pid {
 }
 
 impl Rank {
-    /// What is known of the rank without a look at it, if it runs.
-    pub(super) fn view(&self, in_fence: bool) -> Option<RankView> {
-        Some(RankView {
+    /// What is known of the rank without a look at it.
+    pub(super) fn view(&self, in_fence: bool) -> RankView {
+        RankView {
             rank: self.number,
             phase: self.phase,
             in_fence,
             process: ProcessView {
-                pid: self.pid?.as_raw() as u32,
+                pid: self.pid.map_or(0, |pid| pid.as_raw() as u32),
                 ..ProcessView::default()
             },
             stack: None,
-        })
+        }
     }
 }

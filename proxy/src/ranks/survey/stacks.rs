@@ -29,7 +29,11 @@ pub(super) async fn add(ranks: &mut [RankView]) {
     let debugger = debugger.or_else(|| find_tool("gdb").map(Debugger::Gdb));
     for ranks in ranks.chunks_mut(AT_ONCE) {
         let mut running = JoinSet::new();
-        for (index, rank) in ranks.iter().enumerate() {
+        for (index, rank) in ranks
+            .iter()
+            .enumerate()
+            .filter(|(_, rank)| rank.process.pid != 0)
+        {
             let stack = read(debugger.clone(), rank.process.pid);
             running.spawn(async move { (index, stack.await) });
         }

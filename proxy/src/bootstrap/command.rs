@@ -192,17 +192,11 @@ impl Process {
         };
         match (failure, status) {
             (LinkFailure::Silent { after, .. }, _) => LinkFailure::Silent { after, said },
-            // A keeper passes on the death of its worker as a shell would.
-            (_, Some(Status::Exited(code @ 129..=192))) => LinkFailure::Ended {
-                starter: THE_PROXY.into(),
-                status: Status::Killed {
-                    signal: i32::from(code) - 128,
-                    core_dumped: false,
-                },
-                said,
-            },
             (_, Some(status)) => {
-                let starter = std::mem::take(&mut self.name);
+                let (starter, status) = match workers_death(status) {
+                    Some(death) => (THE_PROXY.into(), death),
+                    None => (std::mem::take(&mut self.name), status),
+                };
                 LinkFailure::Ended {
                     starter,
                     status,
@@ -211,6 +205,17 @@ impl Process {
             }
             (failure, None) => failure,
         }
+    }
+}
+
+/// A proxy's keeper passes on the death of its worker as a shell would.
+pub(super) fn workers_death(status: Status) -> Option<Status> {
+    match status {
+        Status::Exited(code @ 129..=192) => Some(Status::Killed {
+            signal: i32::from(code) - 128,
+            core_dumped: false,
+        }),
+        _ => None,
     }
 }
 

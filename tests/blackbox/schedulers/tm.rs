@@ -135,6 +135,24 @@ fn the_ticket_reaches_no_rank_argument_or_log_and_the_port_is_closed_once_ranks_
 }
 
 #[test]
+fn megabytes_cross_the_encrypted_link_in_both_directions() {
+    let Some(pbs) = Pbs::job("a b") else { return };
+    let script = "cmp <(seq 300000) <(seq 300000 | rankrun -hosts b -n 1 cat)";
+    pbs.sh(script).run().success();
+}
+
+#[test]
+fn a_host_outside_the_job_gets_ssh_while_the_others_get_tm() {
+    let Some(pbs) = Pbs::job("a b") else { return };
+    let done = pbs.rankrun(&format!("-hosts b,c -ppn 1 {HOW}")).run();
+    done.status(0)
+        .lines(["b by TM", "c"])
+        .says_once(["c", "outside"]);
+    let explicit = pbs.rankrun("-launcher pbs -hosts c true").run();
+    explicit.status(125).says(["not part of this PBS job"]);
+}
+
+#[test]
 fn a_signal_to_every_process_of_the_first_host_reaches_the_other_hosts_ranks() {
     let Some(pbs) = Pbs::job("a b c") else { return };
     let job = pbs

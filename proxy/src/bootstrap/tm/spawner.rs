@@ -18,6 +18,7 @@ use nix::fcntl::{Flock, FlockArg};
 use super::library::{Code, Library, Session};
 use super::site;
 use crate::bootstrap::Role;
+use crate::bootstrap::command::workers_death;
 use crate::bootstrap::connect_back::{DialError, Ticket};
 use crate::wire::{Status, describe};
 
@@ -144,7 +145,7 @@ fn ending(proxy: &OsStr, ticket: &Ticket, status: u32) -> String {
             core_dumped: false,
         },
     };
-    format!("the proxy {status}")
+    format!("the proxy {}", workers_death(status).unwrap_or(status))
 }
 
 fn role_args(program: &OsStr, role: Role, argument: &str) -> Vec<CString> {

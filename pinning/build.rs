@@ -1,8 +1,8 @@
 //! Links hwloc statically, so that one copied file runs on a host without it.
 //!
 //! Cargo searches its own output folders before the system's, so the `-lhwloc` that hwlocality
-//! asks for finds the archive written here. In this copy two of hwloc's imports lead to
-//! `src/host/ffi.rs`, which keeps udev and the plugins out without touching the environment.
+//! asks for finds the archive written here. In this copy three of hwloc's imports lead to
+//! `src/host/ffi.rs`, which keeps udev, libm and the plugins out without touching the environment.
 
 use std::{env, fs, path::Path, process::Command};
 
@@ -20,6 +20,7 @@ fn main() {
     let status = Command::new(env::var_os("OBJCOPY").unwrap_or("objcopy".into()))
         .arg("--redefine-sym=getenv=rankrun_hwloc_getenv")
         .arg("--redefine-sym=udev_new=rankrun_hwloc_udev_new")
+        .arg("--redefine-sym=modff=rankrun_hwloc_modff")
         // Without a udev context hwloc calls no other udev function.
         .args(["--wildcard", "--weaken-symbol=udev_device_*"])
         .arg("--weaken-symbol=udev_unref")

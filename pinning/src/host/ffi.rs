@@ -1,10 +1,12 @@
-//! This crate's only `unsafe`: the affinity mask, and the two functions that `build.rs` points
+//! This crate's only `unsafe`: the affinity mask, and the functions that `build.rs` points
 //! the static hwloc at.
 #![allow(unsafe_code)]
 
 use std::{
     ffi::{CStr, c_char, c_void},
-    io, ptr,
+    io,
+    mem::MaybeUninit,
+    ptr,
 };
 
 use crate::CpuSet;
@@ -39,4 +41,10 @@ unsafe extern "C" fn rankrun_hwloc_getenv(name: *const c_char) -> *const c_char 
 #[unsafe(no_mangle)]
 extern "C" fn rankrun_hwloc_udev_new() -> *mut c_void {
     ptr::null_mut()
+}
+
+/// hwloc's one call into libm, which would otherwise be loaded by every launch.
+#[unsafe(no_mangle)]
+extern "C" fn rankrun_hwloc_modff(value: f32, whole: &mut MaybeUninit<f32>) -> f32 {
+    value - *whole.write(value.trunc())
 }

@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use nix::unistd::{ForkResult, fork};
 
@@ -26,10 +27,10 @@ pub struct LocalProxy {
 }
 
 #[derive(Debug)]
-pub(super) struct Forked {
-    socket: UnixStream,
-    child: Child,
-}
+pub(super) struct Forked(Option<(UnixStream, Child)>);
+
+/// How long a proxy that was never used gets to notice that its link is closed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl LocalProxy {
     /// Forks a proxy. It gets ready while the caller goes on, and ends if it is dropped.
@@ -49,10 +50,7 @@ impl LocalProxy {
             }
             ForkResult::Parent { child } => {
                 let child = Child::new(|| Ok(child))?;
-                let forked = Forked {
-                    socket: ours,
-                    child,
-                };
+                let forked = Forked(Some((ours, child)));
                 Ok(Self { forked, handoff })
             }
         }
@@ -60,11 +58,21 @@ impl LocalProxy {
 }
 
 impl Forked {
-    pub(super) fn connect(self) -> Result<Connection, LinkFailure> {
-        let link =
-            Link::over(self.socket).map_err(|error| command::cannot_run(THE_PROXY, &error))?;
-        let carrier = Carrier::Process(Process::forked(self.child));
+    pub(super) fn connect(mut self) -> Result<Connection, LinkFailure> {
+        let (socket, child) = self.0.take().ok_or(LinkFailure::Closed)?;
+        let link = Link::over(socket).map_err(|error| command::cannot_run(THE_PROXY, &error))?;
+        let carrier = Carrier::Process(Process::forked(child));
         Ok(Connection { link, carrier })
+    }
+}
+
+impl Drop for Forked {
+    /// Killing the keeper would leave its worker to outlive the launcher for a moment.
+    fn drop(&mut self) {
+        if let Some((socket, child)) = self.0.take() {
+            drop(socket);
+            child.wait_blocking(EXIT_TIMEOUT);
+        }
     }
 }
 

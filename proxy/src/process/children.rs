@@ -157,6 +157,14 @@ impl Child {
         *self.status.borrow()
     }
 
+    /// Waits for a process that is about to end, where there may be no runtime.
+    pub(crate) fn wait_blocking(&self, limit: Duration) {
+        let start = Instant::now();
+        while self.try_wait().is_none() && start.elapsed() < limit {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+
     /// Waits until the process has ended.
     pub(crate) async fn wait(&self) -> Status {
         // SAFETY: the call takes no pointer, and a descriptor that it returns is new and ours.
@@ -187,9 +195,6 @@ impl Drop for Child {
         }
         let _ = killpg(self.pid, Signal::SIGKILL).or_else(|_| kill(self.pid, Signal::SIGKILL));
         // It takes microseconds to die, unless it is stuck in the kernel; then it is left.
-        let killed = Instant::now();
-        while self.try_wait().is_none() && killed.elapsed() < Duration::from_millis(200) {
-            std::thread::sleep(Duration::from_micros(100));
-        }
+        self.wait_blocking(Duration::from_millis(200));
     }
 }

@@ -15,6 +15,7 @@ mod faults;
 mod job_scripts;
 mod libraries;
 mod mpi_programs;
+mod pinning;
 mod placement;
 mod pmix;
 mod pool;

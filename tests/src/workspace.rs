@@ -33,7 +33,7 @@ fn build() -> PathBuf {
     let mut folders = program.ancestors().skip(1);
     let folder = folders.find(|folder| !folder.ends_with("deps"));
     // One at a time: built together, the packages would share features and be compiled afresh.
-    for package in ["rankrun", "rankrun-tests", "tm-stand-in"] {
+    for package in ["rankrun", "rankrun-tests", "nvml-stand-in", "tm-stand-in"] {
         let mut cargo = Command::new(env!("CARGO"));
         cargo.current_dir(repository());
         cargo.args(["build", "--package", package]);

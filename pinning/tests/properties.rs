@@ -1,0 +1,96 @@
+//! What holds for any machine, mask and number of ranks.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rankrun_pinning::{CpuSet, Host, Level, Request, Spelling, plan};
+
+const BINDINGS: [&str; 8] = [
+    "",
+    "core",
+    "hwthread",
+    "rr",
+    "core:2",
+    "hwthread:3",
+    "numa",
+    "socket",
+];
+const MAPPINGS: [&str; 6] = ["slot", "socket", "numa", "core", "hwthread", "ppr:2:numa"];
+
+/// A machine, cut down by a mask that is not empty.
+fn hosts() -> impl Strategy<Value = Host> {
+    let shape = (1..4u32, 1..4u32, 1..6u32, 1..4u32);
+    (shape, any::<[u64; 3]>(), any::<bool>()).prop_map(
+        |((sockets, nodes, cores, threads), mask, whole)| {
+            let machine = format!("package:{sockets} numa:{nodes} core:{cores} pu:{threads}");
+            let mut host = Host::described(&machine, &Request::default()).unwrap();
+            let cut = host.limits.cpus.and(&mask.to_vec().into());
+            if !whole && !cut.is_empty() {
+                host.limits.cpus = cut;
+            }
+            host
+        },
+    )
+}
+
+fn masks(request: &Request, host: &Host, ranks: usize) -> Vec<CpuSet> {
+    let plan = plan(request, host, &Vec::from_iter(0..ranks as u32), &|_| None).unwrap();
+    assert_eq!(plan.ranks.len(), ranks);
+    plan.ranks
+        .into_iter()
+        .map(|rank| rank.cpus.unwrap_or(host.limits.cpus.clone()))
+        .collect()
+}
+
+fn cores(host: &Host, cpus: &CpuSet) -> usize {
+    let cores = Level::Core.objects(&host.machine.threads);
+    cores
+        .filter(|core| core.iter().any(|thread| cpus.contains(thread.cpu())))
+        .count()
+}
+
+fn request(bind: &str, map: &str) -> Request {
+    let spelling = Spelling {
+        bind_to: Some(bind.into()),
+        map_by: Some(map.into()),
+        ..Spelling::default()
+    };
+    Request {
+        scheduled: true,
+        ..spelling.resolve(&|_| None).unwrap().request
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(3),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn plans_stay_inside_the_usable_cpus_and_repeat(host in hosts(), ranks in 1..80usize, bind in 0..8usize, map in 0..6usize) {
+        let request = request(BINDINGS[bind], MAPPINGS[map]);
+        let found = masks(&request, &host, ranks);
+        prop_assert!(found.iter().all(|mask| !mask.is_empty() && mask.without(&host.limits.cpus).is_empty()));
+        prop_assert_eq!(found, masks(&request, &host, ranks));
+    }
+
+    #[test]
+    fn the_default_covers_the_cpus_once_and_shortchanges_no_rank(host in hosts(), seed in 0..999usize) {
+        let usable = &host.limits.cpus;
+        let ranks = 1 + seed % usable.len();
+        let found = masks(&request("", "slot"), &host, ranks);
+        prop_assert_eq!(found.iter().map(CpuSet::len).sum::<usize>(), usable.len());
+        prop_assert_eq!(&found.iter().flat_map(CpuSet::iter).collect::<CpuSet>(), usable);
+        let (all, each) = (cores(&host, usable), found.iter().map(|mask| cores(&host, mask)));
+        prop_assert!(each.clone().min() >= Some(all / ranks));
+        prop_assert_eq!(each.sum::<usize>(), all.max(ranks));
+    }
+
+    #[test]
+    fn no_core_gets_a_second_rank_while_one_is_free(host in hosts(), ranks in 1..80usize, map in 0..4usize) {
+        let found = masks(&request("core", MAPPINGS[map]), &host, ranks);
+        let taken = found.iter().flat_map(CpuSet::iter).collect();
+        prop_assert_eq!(cores(&host, &taken), ranks.min(cores(&host, &host.limits.cpus)));
+    }
+}

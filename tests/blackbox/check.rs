@@ -1,6 +1,6 @@
 //! Before the job: `--check`, a site's health command, `--exclude` and `--skip-bad-hosts`.
 
-use rankrun_tests::Testbed;
+use rankrun_tests::{Signal, Testbed, binaries};
 
 use crate::watch::has_line;
 
@@ -94,7 +94,7 @@ fn a_health_command_leaves_nothing_running_when_it_ends_or_is_interrupted() {
             .rankrun(&format!("{mode} --health-command 'rank hang; true' true"))
             .start();
         job.wait_until("it runs", || job.processes().iter().any(|p| p.is("rank")));
-        job.signal(rankrun_tests::Signal::SIGINT);
+        job.signal(Signal::SIGINT);
         job.wait().status(130);
     }
 }
@@ -112,6 +112,34 @@ fn a_host_with_another_limit_is_pointed_out_and_passes() {
         &shown.stdout,
         &["c: memlock limit 32 KiB, against 64 KiB on a,b"],
     );
+}
+
+#[test]
+fn a_missing_or_prohibited_gpu_is_named_and_fails_only_a_job_that_needs_it() {
+    let bed = Testbed::local();
+    let library = binaries().join("libnvml_stand_in.so");
+    std::os::unix::fs::symlink(library, bed.dir().join("libnvidia-ml.so.1")).unwrap();
+    bed.script(
+        "ssh",
+        r#"case ${*: -2:1} in n3) gpus=ok ;; n4) gpus=ok,prohibited ;; *) gpus=ok,ok ;; esac
+           NVML_STAND_IN=$gpus LD_LIBRARY_PATH=$PWD exec sh -c "${*: -1}""#,
+    );
+    let run = |line| bed.rankrun(&format!("-hosts n[1-4]:2 {line}")).run();
+    let shown = run("--check");
+    has_line(&shown.success().stdout, &["n4: GPU 1", "prohibited"]);
+    has_line(
+        &shown.stdout,
+        &["n[3-4]: GPUs 1", "missing the NVIDIA GPU at 0000:02:00.0"],
+    );
+    has_line(
+        &run("--check --gpus-per-rank 1").status(1).stdout,
+        &["--exclude 'n[3-4]'"],
+    );
+    let done = run("--skip-bad-hosts --gpus-per-rank 1 printenv CUDA_VISIBLE_DEVICES");
+    done.status(0)
+        .lines(["0", "1", "0", "1"])
+        .says_once(["without n[3-4]", "prohibited"]);
+    run("--check --topology pu:2").status(2).says(["--check"]);
 }
 
 mod multi_host {

@@ -30,6 +30,20 @@ fn output_that_is_never_read_does_not_outlast_the_time_limit() {
 }
 
 #[test]
+fn a_stdout_that_closes_or_fills_ends_the_ranks_on_every_host() {
+    let Some(bed) = Testbed::hosts(3) else { return };
+    let job = "rankrun -hosts a,b,c --fan-out 1 rank init 2:flood=99999999 fence";
+    let run = |to| bed.sh(&format!("{job} {to}")).unprivileged().run();
+    let closed = run("| head -n 1 >/dev/null");
+    closed
+        .status(141)
+        .check(closed.stderr.is_empty(), "no message");
+    run(">/dev/full")
+        .status(125)
+        .says_once(["No space left on device"]);
+}
+
+#[test]
 fn a_message_starts_a_line_though_the_ranks_output_did_not_end_one() {
     let done = Testbed::local()
         .rankrun("-n 1 sh -c 'printf half >&2; exit 3'")
@@ -65,7 +79,7 @@ fn peak_under(flags: &str, source: &str, mebibytes: u64) -> u64 {
     let reader =
         "while n=$(sleep .1; head -c 32M | wc -c); ((n)); do ((all += n)); done; echo $all";
     let script = format!("rankrun {flags} -n 2 sh -c '{rank}' | {{ {reader}; }}");
-    let job = bed.sh(&script).timeout(HOUR).start();
+    let job = bed.sh(&script).unprivileged().timeout(HOUR).start();
     job.wait_until("all is written", || {
         (0..2).all(|r| bed.dir().join(format!("done-{r}")).exists())
     });

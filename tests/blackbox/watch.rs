@@ -42,6 +42,7 @@ fn a_stall_names_each_missing_rank_and_the_job_goes_on(
         .rankrun(&line)
         .env("KEPT", "1")
         .env("LICENCE", "hunter2")
+        .unprivileged()
         .start();
     job.wait_until("rank 3 has stopped", || {
         job.processes().iter().any(|p| p.is_stopped())
@@ -204,7 +205,7 @@ fn the_time_limit_says_what_the_ranks_were_doing() {
 
 fn spinning<'bed>(bed: &'bed Testbed, flags: &str) -> Running<'bed> {
     let line = format!("{flags} -n 2 sh -c 'echo up; while :; do :; done'");
-    let job = bed.rankrun(&line).start();
+    let job = bed.rankrun(&line).unprivileged().start();
     job.wait_for("up", 2);
     job
 }
@@ -291,14 +292,16 @@ fn the_time_limit_names_a_host_that_has_not_answered() {
 
 /// Other tests' jobs run on this machine too, so it asks for one job.
 fn status(bed: &Testbed, job: &Running<'_>, flag: &str) -> Finished {
-    bed.rankrun(&format!("{flag} {}", job.process().pid)).run()
+    bed.rankrun(&format!("{flag} {}", job.process().pid))
+        .unprivileged()
+        .run()
 }
 
 #[test]
 fn status_shows_each_rank_through_its_wrapper_and_folds_like_ones() {
     let bed = Testbed::local();
     bed.script("wrapper", "rank init say=up 3:hang fence; true");
-    let job = bed.rankrun("-n 4 wrapper").start();
+    let job = bed.rankrun("-n 4 wrapper").unprivileged().start();
     job.wait_for("up", 4);
     eventually("the ranks have settled", || {
         let shown = status(&bed, &job, "--status");
@@ -375,6 +378,7 @@ fn stacks_show_the_odd_rank_last(bed: &Testbed, path: &str) {
     let job = bed
         .rankrun(&format!("-n 3 /usr/bin/nice {program} barrier"))
         .env("PATH", path)
+        .unprivileged()
         .start();
     job.wait_for("up", 3);
     eventually("the stacks have forked", || {
@@ -553,7 +557,11 @@ mod multi_host {
         let Some(bed) = Testbed::hosts(3) else { return };
         let job = spinning(&bed, "-hosts b,c --link-timeout 600");
         has_line(
-            &bed.rankrun("--status").run().success().stdout,
+            &bed.rankrun("--status")
+                .unprivileged()
+                .run()
+                .success()
+                .stdout,
             &["1  ", " c ", "running"],
         );
         let proxies = || {
@@ -563,7 +571,11 @@ mod multi_host {
         };
         proxies().for_each(|proxy| proxy.signal(Signal::SIGSTOP));
         has_line(
-            &bed.rankrun("--status").run().success().stdout,
+            &bed.rankrun("--status")
+                .unprivileged()
+                .run()
+                .success()
+                .stdout,
             &["no answer from c"],
         );
         job.signal(Signal::SIGTERM).wait_for("c: no answer", 1);

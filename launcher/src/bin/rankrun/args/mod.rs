@@ -196,9 +196,6 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
     let watch: watch::Flags = table.read(Group::Watch, words)?;
     watch.apply(&mut job, &variables)?;
     let modes: modes::Flags = table.read(Group::Modes, words)?;
-    if watch.check && modes.dry_run {
-        return Err(UsageError("give --check or --dry-run, not both".into()));
-    }
     let format = if modes.json {
         Format::Json
     } else {
@@ -208,6 +205,11 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
     let topology = pinning.topology.take();
     let dry_run = modes.dry_run || topology.is_some();
     pinning.apply(&mut job, dry_run && !modes.json, &variables, &mut notices)?;
+    if watch.check && dry_run {
+        return Err(UsageError(
+            "--check visits the hosts, and so goes with neither --dry-run nor --topology".into(),
+        ));
+    }
     Ok(Launch {
         job,
         notices,

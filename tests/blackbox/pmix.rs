@@ -188,6 +188,17 @@ fn hosts_may_share_a_machine(mpi: Mpi) -> Option<()> {
 }
 
 #[test]
+fn bound_ranks_know_their_locality() {
+    let Some(built) = open_mpi(1, Mpi::OpenMpi4) else {
+        return;
+    };
+    let run = built.rankrun("--oversubscribe -bind-to core -n 2 @");
+    let run = run.env("OMPI_MCA_hwloc_base_report_bindings", "1").run();
+    run.status(0)
+        .says(["MCW rank 0 bound to", "MCW rank 1 bound to"]);
+}
+
+#[test]
 fn mpich_reads_one_topology_that_is_no_file() {
     let bed = Testbed::local();
     bed.script(

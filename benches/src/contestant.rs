@@ -62,9 +62,10 @@ impl Contestant {
                 r#"exec rankrun --pool -hosts {hosts} sh -c '{first} && exec "$@"' sh "$@""#
             ),
             Self::Peer(mpi @ Mpi::OpenMpi5) => format!(
-                r#"export TMPDIR=$(mktemp -d -p "$PWD"); rm -f uri
-                {}/bin/prte --allow-run-as-root --report-uri uri > /dev/null &
-                until [ -s uri ] && {first}; do sleep .1; done; exec "$@""#,
+                r#"export TMPDIR=$(mktemp -d -p "$PWD"); rm -f uri said
+                {}/bin/prte --allow-run-as-root --report-uri uri > said &
+                until grep -qs "DVM ready" said; do sleep .05; done
+                timeout 10 {first}; exec "$@""#,
                 mpi.prefix().display()
             ),
             _ => return Vec::new(),

@@ -16,6 +16,7 @@ use super::switchboard::Call;
 use crate::hosts::{Allocation, HostList};
 use crate::launch::Launch;
 use crate::launch::prepare::Failures;
+use crate::pinning::Crowded;
 use crate::{Event, Failure, Job, Launcher, Notice};
 
 /// The hosts of a [`Pool`] that is yet to start, and the way to reach them.
@@ -37,7 +38,8 @@ impl From<&Job> for PoolBuilder {
     /// A pool with one slot for each rank of `job`, and that job's launcher.
     fn from(job: &Job) -> Self {
         let mut job = job.clone();
-        (job.pinning, job.time_limit) = Default::default();
+        let oversubscribe = std::mem::take(&mut job.pinning).oversubscribe;
+        (job.pinning.oversubscribe, job.time_limit) = (oversubscribe, None);
         // A check of the hosts is not to look for these.
         job.programs
             .iter_mut()
@@ -129,6 +131,21 @@ async fn survey(mut launch: Launch) -> Result<Roster, Failures> {
     let sites = launch.prepare().await?;
     let hosts = &sites.placement.hosts;
     let cores = launch.count_cores(hosts, &sites.by_host).await?.or_fail()?;
+    // The launches that hold a part of a host keep quiet about this.
+    let mut loads = sites.placement.ranks_by_host().into_iter().zip(&cores);
+    if loads.any(|(slots, cores)| cores.is_some_and(|cores| slots > cores)) {
+        let plans = launch
+            .ask_for_plans(&launch.job.clone(), &sites)
+            .await?
+            .answers;
+        let plans = hosts
+            .iter()
+            .zip(&plans)
+            .filter_map(|(host, plan)| Some((host.name.as_str(), plan.as_ref()?)));
+        if let Some(crowded) = Crowded::gather(plans) {
+            launch.events.post(Event::Notice(Notice::Crowded(crowded)));
+        }
+    }
     let mut members: Vec<PoolHost> = Vec::new();
     for (index, slots) in sites.placement.ranks_by_host().into_iter().enumerate() {
         let Some((site, cores)) = sites.by_host[index].zip(cores[index]) else {

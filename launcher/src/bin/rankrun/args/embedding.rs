@@ -19,7 +19,7 @@ pub(super) const POOL: &str = "--pool";
 const LAUNCHER_VARIABLE: &str = "RANKRUN_POOL_LAUNCHER";
 
 /// What a pool takes besides the flags for reaching hosts.
-const FOR_A_POOL: [&str; 16] = [
+const FOR_A_POOL: [&str; 17] = [
     POOL,
     "--np",
     "-c",
@@ -34,6 +34,7 @@ const FOR_A_POOL: [&str; 16] = [
     "--rmk",
     "--skip-bad-hosts",
     "--health-command",
+    "--oversubscribe",
     "--grace",
     "--verbose",
 ];

@@ -236,6 +236,40 @@ fn each_rank_gets_the_cores_of_its_slot() {
 }
 
 #[test]
+fn launches_that_ask_for_gpus_get_different_ones_and_wait_for_them() {
+    let bed = Testbed::local();
+    crate::pinning::write_gpu_machine(&bed, "1002");
+    let script = r#"
+        mkdir -p dev/dri sys/bus/pci/devices/0000:0{1:00.0/drm/renderD131,2:00.0/drm/renderD132}
+        touch dev/dri/renderD13{1,2}
+        on() { rankrun --gpus-per-rank 1 -n $1 sh -c 'echo $ROCR_VISIBLE_DEVICES; exec rank "$@"' - "${@:2}"; }
+        on 1 touch=x await=y & on 1 touch=y await=x & wait
+        for i in 1 2 3; do on 2 & done; wait"#;
+    forked(&bed, "a:8", script)
+        .env("HWLOC_COMPONENTS", "xml,stop")
+        .env("HWLOC_XMLFILE", bed.dir().join("gpus.xml"))
+        .env("HWLOC_FSROOT", bed.dir())
+        .run()
+        .success()
+        .lines(["0", "1"].repeat(4));
+}
+
+#[test]
+fn a_launch_laid_out_by_sockets_takes_whole_hosts() {
+    let script = "hold x -n 1; launch -n 1 -npersocket 1 echo y; free x; wait";
+    forked(&Testbed::local(), "a:2,b:2", script).run().success().lines(["a x", "b y"]);
+}
+
+#[test]
+fn slots_that_share_cores_are_told_of_once() {
+    let bed = Testbed::local();
+    let script = "taskset -c $(grep -Po 'Cpus_allowed_list:\\s*\\K\\d+' /proc/self/status) \
+        rankrun --pool -hosts localhost:4 sh -c 'rankrun -n 2 true; rankrun -n 3 true'";
+    let Some(()) = require(std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1), "two CPUs") else { return };
+    bed.sh(script).run().status(0).says_once(["4 ranks"]);
+}
+
+#[test]
 fn a_failed_or_killed_launch_spares_the_others_and_frees_its_slots() {
     let script = r#"
         hold x -n 1

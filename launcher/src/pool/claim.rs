@@ -240,12 +240,12 @@ fn freedom(job: &Job, request: &Request, placement: &Placement) -> Freedom {
         .iter()
         .map(|host| u64::from(host.slots.unwrap_or(1)));
     let has_spare_slots = slots.sum::<u64>() > placement.size().into();
-    if !has_spare_slots
+    if !(has_spare_slots || request.fill_hosts)
         || request.parts.iter().any(|part| part.hosts.is_some())
         || matches!(job.pinning.policy, Policy::ByRank(_))
     {
         Freedom::Nowhere
-    } else if request.ranks_per_host.is_some() {
+    } else if request.ranks_per_host.is_some() || request.fill_hosts {
         Freedom::SameCounts
     } else if !has_counts {
         Freedom::Nowhere

@@ -12,6 +12,8 @@ use crate::placement::{Placement, Run};
 
 pub(super) struct Needs {
     roster: Arc<Roster>,
+    /// Whether the binding is laid out over whole hosts, as with so many ranks on each socket.
+    whole_hosts: bool,
     cores_a_rank: u32,
     /// The GPUs of a rank, and those of some hosts by their positions in the roster.
     gpus: Option<(u32, HashMap<usize, u32>)>,
@@ -20,6 +22,9 @@ pub(super) struct Needs {
 impl Needs {
     /// Into how many cells to cut the host at `position`, and how many of them a rank needs.
     pub(super) fn on(&self, position: usize) -> (u32, u32) {
+        if self.whole_hosts {
+            return (1, 1);
+        }
         let host = &self.roster.hosts[position];
         let (cells, for_gpus) = match &self.gpus {
             None => (host.slots, 1),
@@ -74,6 +79,7 @@ impl Launch {
         };
         Ok(Needs {
             roster: roster.clone(),
+            whole_hosts: self.job.fill_hosts,
             cores_a_rank,
             gpus,
         })

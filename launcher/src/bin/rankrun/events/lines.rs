@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
+use rankrun::pinning::HostBindings;
 use rankrun::placement::Placement;
 use rankrun::{
     Activity, Event, Failure, Job, Occasion, Outcome, Phase, RankExit, RankStatus, Status,
@@ -50,6 +51,9 @@ enum Body<'a> {
         stream: &'static str,
         #[serde(flatten)]
         data: Data<'a>,
+    },
+    Bound {
+        ranks: Vec<Binding<'a>>,
     },
     Exited(Rank<'a>),
     Stalled {
@@ -102,6 +106,14 @@ struct Rank<'a> {
     phase: Option<&'static str>,
     cpu_time: Option<f64>,
     peak_memory: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Binding<'a> {
+    rank: u32,
+    host: &'a str,
+    cpus: Option<Vec<u32>>,
+    gpus: &'a [String],
 }
 
 /// A rank that the others wait for.
@@ -178,6 +190,9 @@ impl Journal {
                     data,
                 }
             }
+            Event::Bound(ref hosts) => Body::Bound {
+                ranks: hosts.iter().flat_map(bindings).collect(),
+            },
             Event::Exited(ref exit) => Body::Exited(self.rank(exit)),
             Event::Stalled(ref stall) => Body::Stalled {
                 message: stall.to_string(),
@@ -285,6 +300,18 @@ fn phase(phase: Phase) -> &'static str {
         Phase::Initialized => "initialized",
         Phase::Finalized => "finalized",
     }
+}
+
+fn bindings(host: &HostBindings) -> impl Iterator<Item = Binding<'_>> {
+    host.ranks
+        .iter()
+        .zip(&host.plan.ranks)
+        .map(|(&rank, plan)| Binding {
+            rank,
+            host: &host.host,
+            cpus: plan.cpus.as_ref().map(|cpus| cpus.iter().collect()),
+            gpus: &plan.gpus,
+        })
 }
 
 fn suspect(rank: &RankStatus) -> Suspect<'_> {

@@ -107,9 +107,15 @@ fn a_job_that_never_starts_or_is_ended_still_gets_its_record() {
 #[test]
 fn reported_bindings_come_as_an_event() {
     let bed = Testbed::local();
-    let done = bed.rankrun("--events - --report-bindings -bind-to hwthread -n 1 true").run();
+    let done = bed
+        .rankrun("--events - --report-bindings -bind-to hwthread -n 1 true")
+        .run();
     let bound = field(&parse(&done.status(0).stdout), "bound", "ranks");
-    assert_eq!(bound[0][0]["cpus"].as_array().map(Vec::len), Some(1), "{bound:?}");
+    assert_eq!(
+        bound[0][0]["cpus"].as_array().map(Vec::len),
+        Some(1),
+        "{bound:?}"
+    );
 }
 
 #[test]

@@ -163,7 +163,7 @@ fn pinning_flags_place_ranks_on_hosts() {
 }
 
 /// Two sockets of one CPU, with GPUs 0 and 1 on the second and 2 and 3 on the first.
-fn write_gpu_machine(bed: &Testbed, vendor: &str) {
+pub(crate) fn write_gpu_machine(bed: &Testbed, vendor: &str) {
     let sets = |mask| {
         format!(
             "cpuset=\"{mask}\" complete_cpuset=\"{mask}\" nodeset=\"0x1\" complete_nodeset=\"0x1\""

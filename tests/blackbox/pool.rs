@@ -257,7 +257,10 @@ fn launches_that_ask_for_gpus_get_different_ones_and_wait_for_them() {
 #[test]
 fn a_launch_laid_out_by_sockets_takes_whole_hosts() {
     let script = "hold x -n 1; launch -n 1 -npersocket 1 echo y; free x; wait";
-    forked(&Testbed::local(), "a:2,b:2", script).run().success().lines(["a x", "b y"]);
+    forked(&Testbed::local(), "a:2,b:2", script)
+        .run()
+        .success()
+        .lines(["a x", "b y"]);
 }
 
 #[test]
@@ -265,7 +268,12 @@ fn slots_that_share_cores_are_told_of_once() {
     let bed = Testbed::local();
     let script = "taskset -c $(grep -Po 'Cpus_allowed_list:\\s*\\K\\d+' /proc/self/status) \
         rankrun --pool -hosts localhost:4 sh -c 'rankrun -n 2 true; rankrun -n 3 true'";
-    let Some(()) = require(std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1), "two CPUs") else { return };
+    let Some(()) = require(
+        std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1),
+        "two CPUs",
+    ) else {
+        return;
+    };
     bed.sh(script).run().status(0).says_once(["4 ranks"]);
 }
 

@@ -162,7 +162,7 @@ impl fmt::Display for Notice {
                 let how = if *attached { " under pbs_attach" } else { "" };
                 write!(
                     f,
-                    "the scheduler cannot start the proxy on {host}: {cause}; falling back to ssh{how}"
+                    "the scheduler cannot start the proxy on {host}: {cause}; falling back to ssh{how}, there and wherever else it fails"
                 )
             }
             Self::Crowded(crowded) => crowded.fmt(f),

@@ -176,7 +176,7 @@ impl Launcher {
         route.bootstrap = self.bootstrap_in(allocation);
         route.falls_back = self.chosen().is_none() && allocation.is_some();
         route.sends_proxy |= route.bootstrap.is_container();
-        if route.bootstrap.branches() {
+        if route.bootstrap.branches() && route.bootstrap != Bootstrap::Fork {
             // Inner proxies have a login's PATH and directory, so they are given the full path.
             let name = route
                 .program

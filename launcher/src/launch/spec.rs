@@ -42,6 +42,16 @@ pub(crate) fn check_placement(job: &Job, placement: &Placement) -> Result<(), Fa
 /// Refuses what cannot run, before its hosts are contacted.
 pub(crate) fn check(job: &Job, placement: &Placement) -> Result<(), Failure> {
     check_placement(job, placement)?;
+    let is_bare_host = job.hosts.is_none()
+        && placement
+            .hosts
+            .iter()
+            .all(|host| host.name == job.caller.host);
+    if is_bare_host && job.launcher.enters_containers() {
+        return Err(Failure::Invalid(
+            "a container launcher needs the containers' names; give them with -hosts".into(),
+        ));
+    }
     let mut loads = placement.hosts.iter().zip(placement.ranks_by_host());
     match loads.find(|(_, ranks)| *ranks > MAX_RANKS_PER_HOST) {
         Some((host, ranks)) => Err(Failure::Invalid(format!(

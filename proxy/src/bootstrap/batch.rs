@@ -4,7 +4,7 @@
 //! why there is none. A host that was given up is no longer admitted, so it can be started anew
 //! in another way. Schedulers may never mention a dead host, so the task keeps its own deadline.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::fmt;
 use std::time::Duration;
@@ -74,7 +74,7 @@ impl Obit {
 
 struct Roll {
     name: &'static str,
-    awaited: HashMap<String, oneshot::Sender<Result<Connection, LinkFailure>>>,
+    awaited: BTreeMap<String, oneshot::Sender<Result<Connection, LinkFailure>>>,
     arrived: HashMap<String, oneshot::Sender<LinkFailure>>,
     said: Vec<String>,
 }
@@ -228,7 +228,7 @@ impl Roll {
     }
 
     fn fail_all(&mut self, failure: &LinkFailure) {
-        for (_, call) in self.awaited.drain() {
+        for (_, call) in std::mem::take(&mut self.awaited) {
             let _ = call.send(Err(failure.clone()));
         }
     }

@@ -50,7 +50,7 @@ const WITHHELD: [&str; 22] = [
 /// srun's options for one proxy on each of `hosts`.
 pub(super) fn options(hosts: &[String]) -> impl Iterator<Item = OsString> {
     let counted = [
-        format!("--nodelist={}", hosts.join(",")),
+        format!("--nodelist={}", node_list(hosts)),
         format!("--nodes={}", hosts.len()),
         format!("--ntasks={}", hosts.len()),
         // The rest of the environment travels on the link, less what belongs to this host.
@@ -60,6 +60,25 @@ pub(super) fn options(hosts: &[String]) -> impl Iterator<Item = OsString> {
         .map(OsString::from)
         .into_iter()
         .chain(counted.map(OsString::from))
+}
+
+/// `hosts` with runs of numbers as ranges, because one argument holds only 128 KiB.
+fn node_list(hosts: &[String]) -> String {
+    let split = hosts
+        .iter()
+        .map(|host| host.split_at(host.trim_end_matches(|c: char| c.is_ascii_digit()).len()));
+    let split = Vec::from_iter(split);
+    let runs = split.chunk_by(|(stem, number), (next_stem, next)| {
+        let numbers = number.parse::<u32>().ok().zip(next.parse::<u32>().ok());
+        stem == next_stem
+            && number.len() == next.len()
+            && numbers.is_some_and(|(a, b)| b.checked_sub(a) == Some(1))
+    });
+    let words = runs.map(|run| match run {
+        [(stem, first), .., (_, last)] => format!("{stem}[{first}-{last}]"),
+        _ => [run[0].0, run[0].1].concat(),
+    });
+    Vec::from_iter(words).join(",")
 }
 
 pub(super) fn environment() -> Vec<EnvChange> {

@@ -65,7 +65,7 @@ fn lsf_starts_every_other_host_with_blaunch() {
         return;
     };
     let run = bed
-        .rankrun("hostname")
+        .rankrun("--oversubscribe hostname")
         .env("LSB_JOBID", "3")
         .env("LSB_MCPU_HOSTS", "a 2 b 3 ");
     run.run().success().lines(["a", "a", "b", "b", "b"]);
@@ -99,6 +99,61 @@ fn the_peers_variables_choose_the_launcher_its_program_and_its_arguments() {
             .prints("b\n");
         assert_starts(&bed, &["a to b"]);
     }
+}
+
+#[test]
+fn a_flag_sets_aside_the_variables_of_another_launcher() {
+    let Some(bed) = Hosts::new(2).stand_in().start() else {
+        return;
+    };
+    let run = bed
+        .rankrun("-bootstrap ssh -hosts b hostname")
+        .env("I_MPI_HYDRA_BOOTSTRAP", "lsf");
+    run.env("I_MPI_HYDRA_BOOTSTRAP_EXEC", "false")
+        .run()
+        .success()
+        .prints("b\n");
+}
+
+#[test]
+fn open_mpis_agent_is_taken_from_variables_and_gets_no_option_of_ssh() {
+    let Some(bed) = with_starter("agent", "-a -b") else {
+        return;
+    };
+    let run = bed
+        .rankrun("-hosts b hostname")
+        .env("OMPI_MCA_plm_rsh_agent", "agent -a : ssh");
+    run.env("OMPI_MCA_plm_rsh_args", "-b")
+        .run()
+        .success()
+        .prints("b\n");
+    assert_starts(&bed, &["a to b"]);
+}
+
+#[test]
+fn srun_gets_the_hosts_of_a_large_job_as_ranges() {
+    let bed = Testbed::local();
+    bed.script(
+        "srun",
+        "printf '%s\\n' \"$@\" | grep nodelist > nodelist; exit 1",
+    );
+    let hosts = "frontier[00001-09408],x,n[8-11]";
+    bed.rankrun(&format!("-launcher slurm -hosts {hosts} true"))
+        .run()
+        .status(125);
+    assert_eq!(
+        bed.read("nodelist"),
+        "--nodelist=frontier[00001-09408],x,n[8-9],n[10-11]\n"
+    );
+}
+
+#[test]
+fn a_container_launcher_with_no_hosts_is_refused() {
+    let bed = Testbed::local();
+    bed.rankrun("-launcher docker -n 1 true")
+        .run()
+        .status(2)
+        .says_once(["-hosts"]);
 }
 
 #[test]

@@ -75,7 +75,10 @@ fn each_other_host_gets_one_spawn_on_its_first_line_with_only_a_ticket_and_then_
         return;
     };
     let ranks = ["a", "a", "a", "b by TM", "b by TM", "c by TM"];
-    pbs.rankrun(HOW).run().success().lines(ranks);
+    pbs.rankrun(&format!("--oversubscribe {HOW}"))
+        .run()
+        .success()
+        .lines(ranks);
     let calls = "spawn 2 with RANKRUN_TICKET\nspawn 5 with RANKRUN_TICKET\nobit\nobit\n";
     assert_eq!(pbs.0.read("pbs/log"), calls);
     assert_eq!(

@@ -11,7 +11,7 @@ const LIBRARY_VARIABLE: &str = "RANKRUN_TM_LIBRARY";
 
 /// Whether the job is Torque's rather than OpenPBS's or PBS Professional's.
 pub(super) fn is_torque() -> bool {
-    env::var("PBS_VERSION").is_ok_and(|version| version.starts_with("TORQUE-"))
+    env::var("PBS_VERSION").is_ok_and(|version| version.starts_with("TORQUE"))
 }
 
 /// A directory named in `pbs.conf`. As in PBS's own commands, the environment overrides the file.

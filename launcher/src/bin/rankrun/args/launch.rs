@@ -1,15 +1,16 @@
 //! The flags that say how proxies are started on other hosts.
 //!
-//! Each setting comes from its flag, else from Open MPI's `--mca`, else from the peers' variables.
+//! Each setting comes from its flag, else from Open MPI's parameters, else from Hydra's variables.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use rankrun::{Bootstrap, Launcher, PortRange};
 
+use super::UsageError;
 use super::values::{self, Variables};
-use super::{UsageError, environment};
 
 const NAMES: &[&str] = &["HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP", "HYDRA_BOOTSTRAP"];
 const PROGRAMS: &[&str] = &[
@@ -20,6 +21,18 @@ const PROGRAMS: &[&str] = &[
 const ARGUMENTS: &[&str] = &[
     "HYDRA_LAUNCHER_EXTRA_ARGS",
     "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+];
+const PLMS: &[&str] = &["OMPI_MCA_plm", "PRTE_MCA_plm"];
+const AGENTS: &[&str] = &[
+    "OMPI_MCA_plm_rsh_agent",
+    "OMPI_MCA_plm_ssh_agent",
+    "OMPI_MCA_orte_rsh_agent",
+    "PRTE_MCA_plm_ssh_agent",
+];
+const AGENT_ARGUMENTS: &[&str] = &[
+    "OMPI_MCA_plm_rsh_args",
+    "OMPI_MCA_plm_ssh_args",
+    "PRTE_MCA_plm_ssh_args",
 ];
 const INTERFACES: &[&str] = &["HYDRA_IFACE", "I_MPI_HYDRA_IFACE"];
 const PORT_RANGES: &[&str] = &[
@@ -85,56 +98,122 @@ fn bootstrap(name: &str) -> Result<Bootstrap, UsageError> {
     name.parse().map_err(|error| UsageError(format!("{error}")))
 }
 
+/// A launcher, its program and that program's arguments, as one source gives them.
+#[derive(Default)]
+struct Choice {
+    bootstrap: Option<Bootstrap>,
+    program: Option<PathBuf>,
+    arguments: Vec<OsString>,
+}
+
+impl Choice {
+    fn from_open_mpi(variables: &Variables) -> Result<Self, UsageError> {
+        let words = |names| {
+            variables
+                .unless(None, names, values::shell_words)
+                .map(Option::unwrap_or_default)
+        };
+        // The agent is a command, with alternatives after " : ".
+        let mut agent = words(AGENTS)?.into_iter().take_while(|word| word != ":");
+        let mut choice = Self {
+            bootstrap: None,
+            program: agent.next().map(PathBuf::from),
+            arguments: agent
+                .chain(words(AGENT_ARGUMENTS)?)
+                .map(Into::into)
+                .collect(),
+        };
+        let plm = variables.first(PLMS).unwrap_or_default().1;
+        choice.bootstrap = match plm.to_str() {
+            Some("tm") => Some(Bootstrap::Pbs),
+            Some("slurm") => Some(Bootstrap::Slurm),
+            Some("lsf") => Some(Bootstrap::Lsf),
+            // Any agent but ssh is called as `AGENT HOST COMMAND`.
+            _ if choice.program.is_some() => choice.meant().or(Some(Bootstrap::Rsh)),
+            Some("rsh" | "ssh" | "^tm" | "^slurm" | "^lsf") => Some(Bootstrap::Ssh),
+            _ => None,
+        };
+        Ok(choice)
+    }
+
+    fn from_hydra(variables: &Variables, is_overridden: bool) -> Result<Self, UsageError> {
+        let mut arguments = Vec::new();
+        for name in ARGUMENTS {
+            if arguments.is_empty() {
+                arguments = variables
+                    .unless(None, &[name], values::shell_words)?
+                    .unwrap_or_default();
+                arguments.retain(|argument| argument != SLURMS_OWN);
+            }
+        }
+        let bootstrap = match variables.unless(None, NAMES, bootstrap) {
+            Err(_) if is_overridden => return Ok(Self::default()),
+            bootstrap => bootstrap?,
+        };
+        Ok(Self {
+            bootstrap,
+            program: variables.first(PROGRAMS).map(|(_, program)| program.into()),
+            arguments: arguments.into_iter().map(Into::into).collect(),
+        })
+    }
+
+    /// The launcher that this source means, by name or by its program's file name.
+    fn meant(&self) -> Option<Bootstrap> {
+        let by_program = || self.program.as_ref()?.file_name()?.to_str()?.parse().ok();
+        self.bootstrap.or_else(by_program)
+    }
+
+    /// Fills the gaps from a weaker source, unless that describes another launcher.
+    fn or(self, weaker: Self) -> Self {
+        if self
+            .meant()
+            .zip(weaker.meant())
+            .is_some_and(|(ours, theirs)| ours != theirs)
+        {
+            return self;
+        }
+        Self {
+            bootstrap: self.bootstrap.or(weaker.bootstrap),
+            program: self.program.or(weaker.program),
+            arguments: if self.arguments.is_empty() {
+                weaker.arguments
+            } else {
+                self.arguments
+            },
+        }
+    }
+}
+
 impl Flags {
     pub(super) fn launcher(
         self,
-        environment: &environment::Flags,
         variables: &Variables,
         notices: &mut Vec<String>,
     ) -> Result<Launcher, UsageError> {
-        let words = |flag: &str, text: &str| {
-            values::shell_words(text).map_err(|why| UsageError(format!("{flag}: {why}")))
+        let arguments = values::shell_words(&self.launcher_args.unwrap_or_default());
+        let arguments = arguments.map_err(|why| UsageError(format!("--launcher-args: {why}")))?;
+        let typed = Choice {
+            bootstrap: self.launcher.as_deref().map(bootstrap).transpose()?,
+            program: self.launcher_exec,
+            arguments: arguments.into_iter().map(Into::into).collect(),
+        };
+        let stronger = typed.or(Choice::from_open_mpi(variables)?);
+        let is_named = stronger.bootstrap.is_some();
+        let choice = stronger.or(Choice::from_hydra(variables, is_named)?);
+        let in_slurm = variables.first(&["SLURM_JOB_ID"]).is_some();
+        let chosen = match choice.bootstrap {
+            // Slurm names itself in Hydra's variables, which is no reason to give up falling back.
+            Some(Bootstrap::Slurm) if in_slurm && !is_named => Bootstrap::Auto,
+            chosen => chosen.unwrap_or_default(),
         };
         let mut launcher = Launcher::default();
-
-        // Open MPI's agent is a command, with alternatives after " : ".
-        let agent = environment
-            .mca(&["plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent"])
-            .unwrap_or_default();
-        let mut agent = words("--mca", &agent)?
-            .into_iter()
-            .take_while(|word| word != ":");
-        let program = self.launcher_exec.or(agent.next().map(PathBuf::from));
-        if let Some(program) = program.or_else(|| Some(variables.first(PROGRAMS)?.1.into())) {
+        launcher
+            .bootstrap(chosen)
+            .args(choice.arguments)
+            .send_proxy(self.send_proxy);
+        if let Some(program) = choice.program {
             launcher.program(program);
         }
-
-        let plm = environment
-            .mca(&["plm"])
-            .and_then(|plm| match plm.as_str() {
-                "rsh" | "ssh" | "^tm" | "^slurm" | "^lsf" => Some("ssh".to_owned()),
-                "tm" => Some("pbs".to_owned()),
-                "slurm" | "lsf" => Some(plm),
-                _ => None,
-            });
-        let chosen = self
-            .launcher
-            .or(plm)
-            .map(|name| bootstrap(&name))
-            .transpose()?;
-        // Slurm names itself in these variables, which is no reason to give up falling back.
-        let in_slurm = variables.first(&["SLURM_JOB_ID"]).is_some();
-        let by_variable = |name: &str| {
-            if in_slurm && name == "slurm" {
-                Ok(Bootstrap::Auto)
-            } else {
-                bootstrap(name)
-            }
-        };
-        let chosen = variables
-            .unless(chosen, NAMES, by_variable)?
-            .unwrap_or_default();
-        launcher.bootstrap(chosen).send_proxy(self.send_proxy);
 
         let connects_back = match chosen {
             Bootstrap::Auto => in_slurm || variables.first(&["PBS_NODEFILE"]).is_some(),
@@ -156,27 +235,6 @@ impl Flags {
         if let Some(ports) = variables.unless(self.port_range, PORT_RANGES, str::parse)? {
             launcher.ports(ports);
         }
-
-        let typed = self
-            .launcher_args
-            .or_else(|| environment.mca(&["plm_rsh_args", "plm_ssh_args"]));
-        let arguments = match typed {
-            Some(text) => words("--launcher-args", &text)?,
-            None => {
-                let mut arguments = Vec::new();
-                for name in ARGUMENTS {
-                    arguments = variables
-                        .unless(None, &[name], values::shell_words)?
-                        .unwrap_or_default();
-                    arguments.retain(|argument| argument != SLURMS_OWN);
-                    if !arguments.is_empty() {
-                        break;
-                    }
-                }
-                arguments
-            }
-        };
-        launcher.args(agent.chain(arguments));
 
         if let Some(path) = self.proxy {
             launcher.proxy(path);

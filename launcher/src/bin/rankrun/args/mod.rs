@@ -190,7 +190,7 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
     job.launcher(
         table
             .read::<launch::Flags>(Group::Launch, words)?
-            .launcher(&environment, &variables, &mut notices)?,
+            .launcher(&variables, &mut notices)?,
     );
 
     let watch: watch::Flags = table.read(Group::Watch, words)?;

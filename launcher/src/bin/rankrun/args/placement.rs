@@ -8,7 +8,13 @@ use rankrun::hosts::{Allocation, HostList};
 use super::values::{self, Variables};
 use super::{UsageError, part};
 
-const HOST_FILES: &[&str] = &["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PALS_HOSTFILE"];
+const HOST_FILES: &[&str] = &[
+    "HYDRA_HOST_FILE",
+    "I_MPI_HYDRA_HOST_FILE",
+    "PALS_HOSTFILE",
+    "OMPI_MCA_orte_default_hostfile",
+    "PRTE_MCA_prte_default_hostfile",
+];
 
 #[derive(Args, Default)]
 #[group(skip)]

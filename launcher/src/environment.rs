@@ -132,7 +132,7 @@ pub(crate) fn layers(job: &Job, inherit: &Inherit) -> Environment {
         Inherit::Only(names) => {
             let is_needed = Patterns::any_match(&SEARCH_PATHS, name)
                 || Patterns::any_match(&MPI_SETTINGS, name);
-            is_needed || names.iter().any(|listed| listed == name) && !is_hosts_own(name)
+            is_needed || names.iter().any(|listed| listed == name)
         }
         Inherit::Nothing => false,
     });

@@ -184,7 +184,7 @@ impl fmt::Display for Notice {
             ),
             Self::LeftoversKilled { hosts, names } => write!(
                 f,
-                "killed {} on {}: still running when the grace period after the last rank ran out; --grace sets it",
+                "killed {} on {}, which the ranks left running past the grace period; --grace allows longer",
                 names.join(", "),
                 fold(hosts)
             ),

@@ -26,6 +26,7 @@ pub mod wire;
 
 pub use process::children::reap_orphans;
 pub use ranks::JOB_VARIABLE;
+pub use ranks::output::files::open_output_file;
 pub use ranks::output::pattern::single_file;
 #[cfg(feature = "log")]
 pub use serve::log_to_stderr;

@@ -25,3 +25,4 @@ mod signals;
 mod streams;
 mod testbed;
 mod watch;
+mod wrappers;

@@ -1,7 +1,7 @@
 //! Takes the ranks' output to where the job's owner wants it, and returns its credit from there.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
@@ -18,9 +18,11 @@ pub(super) struct Delivery {
     sinks: [Option<Sink>; 2],
     pub(super) specs: [OutputSpec; 2],
     debts: HashMap<(u32, Stream), Debt>,
-    /// How many pieces the sinks have yet to write.
-    unwritten: usize,
-    is_dropping: bool,
+    /// How many pieces each sink has yet to write.
+    unwritten: [usize; 2],
+    is_dropping: [bool; 2],
+    /// The world and rank whose labelled line each stream is in the middle of.
+    open_line: [Option<(u32, u32)>; 2],
 }
 
 impl Delivery {
@@ -56,8 +58,9 @@ impl Delivery {
             sinks,
             specs,
             debts: HashMap::new(),
-            unwritten: 0,
-            is_dropping: false,
+            unwritten: [0; 2],
+            is_dropping: [false; 2],
+            open_line: [None; 2],
         })
     }
 
@@ -78,10 +81,18 @@ impl Delivery {
         bytes: Bytes,
     ) {
         let cost = credit::cost(&bytes);
-        match &self.sinks[stream as usize] {
-            _ if self.is_dropping => self.repay(launch, world, stream, cost),
+        let index = stream as usize;
+        match &self.sinks[index] {
+            _ if self.is_dropping[index] => self.repay(launch, world, stream, cost),
             Some(sink) => {
-                self.unwritten += 1;
+                let is_open = launch.job.label.is_some() && !bytes.ends_with(b"\n");
+                let open =
+                    std::mem::replace(&mut self.open_line[index], is_open.then_some((world, rank)));
+                if open.is_some_and(|open| open != (world, rank)) {
+                    // Another rank's prompt, or its very long line: a label must start a line.
+                    drop(sink.write("\n"));
+                }
+                self.unwritten[index] += 1;
                 let commands = launch.commands.0.clone();
                 // Its copy counts as delivered when it is taken, so both readers set the pace.
                 let copy = launch
@@ -114,7 +125,7 @@ impl Delivery {
         stream: Stream,
         cost: u32,
     ) {
-        self.unwritten -= usize::from(self.sinks[stream as usize].is_some());
+        self.unwritten[stream as usize] -= usize::from(self.sinks[stream as usize].is_some());
         self.repay(launch, world, stream, cost);
     }
 
@@ -126,26 +137,35 @@ impl Delivery {
         }
     }
 
-    /// Gives up on the readers: output is dropped from now on, and none is waited for.
-    pub(super) fn drop_the_rest(&mut self, launch: &Launch, worlds: impl Iterator<Item = u32>) {
-        self.is_dropping = true;
+    /// Gives up on a stream's reader: its output is dropped from now on, and not waited for.
+    pub(super) fn drop_the_rest(
+        &mut self,
+        launch: &Launch,
+        stream: Stream,
+        worlds: impl Iterator<Item = u32>,
+    ) {
+        self.is_dropping[stream as usize] = true;
         for world in worlds {
-            for stream in Stream::BOTH {
-                launch
-                    .seat
-                    .order(world, None, Order::Credit(stream, u32::MAX));
-            }
+            launch
+                .seat
+                .order(world, None, Order::unlimited_credit(stream));
         }
     }
 
     /// Whether no sink is being waited for.
     pub(super) fn is_idle(&self) -> bool {
-        self.unwritten == 0 || self.is_dropping
+        self.progress() == [None; 2]
     }
 
-    /// A number that grows while the sinks are being read.
-    pub(super) fn progress(&self) -> u64 {
-        self.sinks.iter().flatten().map(Sink::written).sum()
+    /// For each sink that is being waited for, a number that grows while it is read.
+    pub(super) fn progress(&self) -> [Option<u64>; 2] {
+        [0, 1].map(|index| {
+            let is_waited_for = self.unwritten[index] > 0 && !self.is_dropping[index];
+            self.sinks[index]
+                .as_ref()
+                .filter(|_| is_waited_for)
+                .map(Sink::written)
+        })
     }
 }
 
@@ -153,7 +173,13 @@ fn create(path: &Path) -> Result<Sink, Failure> {
     let made = path
         .parent()
         .map_or(Ok(()), fs::create_dir_all)
-        .and_then(|()| File::create(path));
+        .and_then(|()| rankrun_proxy::open_output_file(path));
+    let made = made.and_then(|file| {
+        if file.metadata()?.is_file() {
+            file.set_len(0)?;
+        }
+        Ok(file)
+    });
     let failure = |error| Failure::system(format!("write the output file {path:?}"), &error);
     made.map(Sink::from).map_err(failure)
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use rankrun_proxy::wire::{HostId, JobSpec, Order, Report, StdinSpec};
+use rankrun_proxy::wire::{HostId, JobSpec, Order, Report, StdinSpec, Stream};
 use tokio::sync::oneshot;
 
 use super::control::{Action, Control, Rules};
@@ -34,7 +34,7 @@ struct Supervisor {
     /// Whoever waits for the ranks to stop, and until when.
     stopping: Option<(oneshot::Sender<()>, Duration)>,
     /// The readers' progress when it was last looked at, and when to look again.
-    reader_watch: Option<(u64, Duration)>,
+    reader_watch: Option<([Option<u64>; 2], Duration)>,
 }
 
 /// Runs the ranks to their end. An error means that none was started.
@@ -171,15 +171,25 @@ impl Supervisor {
         let now = self.launch.clock.now();
         self.control.handle_time(now);
         self.stopping.take_if(|(_, due)| *due <= now);
-        if let Some((progress, _)) = self.reader_watch.take_if(|(_, due)| *due <= now)
-            && progress == self.delivery.progress()
-            && !self.delivery.is_idle()
-        {
-            self.launch
-                .events
-                .post(Event::Notice(Notice::OutputDropped));
+        if let Some((before, _)) = self.reader_watch.take_if(|(_, due)| *due <= now) {
+            let progress = self.delivery.progress();
+            let is_stuck = |stream: &Stream| {
+                progress[*stream as usize].is_some_and(|at| Some(at) == before[*stream as usize])
+            };
+            let stuck: Vec<_> = Stream::BOTH.into_iter().filter(is_stuck).collect();
+            if !stuck.is_empty() {
+                self.launch
+                    .events
+                    .post(Event::Notice(Notice::OutputDropped));
+                self.drop_output(&stuck);
+            }
+        }
+    }
+
+    fn drop_output(&mut self, streams: &[Stream]) {
+        for &stream in streams {
             self.delivery
-                .drop_the_rest(&self.launch, self.control.open_worlds());
+                .drop_the_rest(&self.launch, stream, self.control.open_worlds());
         }
     }
 
@@ -191,8 +201,7 @@ impl Supervisor {
             Command::Fail(failure) => self.control.cancel(failure, now),
             Command::Abandon => {
                 self.control.cancel(Failure::Cancelled, now);
-                self.delivery
-                    .drop_the_rest(&self.launch, self.control.open_worlds());
+                self.drop_output(&Stream::BOTH);
             }
             Command::Suspend(done) => {
                 self.launch.seat.send(ToPool::Suspended(true));

@@ -12,6 +12,7 @@ use super::Failure;
 
 /// How long a failure is held back, unless the job ends sooner.
 const HOLD: Duration = Duration::from_secs(1);
+const MOST_DOUBLINGS: usize = 10;
 
 #[derive(Debug, Default)]
 pub(crate) struct Causes {
@@ -37,8 +38,16 @@ impl Causes {
             .iter_mut()
             .any(|held| absorb(held, &mut failure))
         {
+            // In a farm of tasks, ranks fail one by one for hours. Each telling waits longer.
+            let due = now
+                + match failure {
+                    Failure::Ranks {
+                        ended_job: false, ..
+                    } => HOLD * (1 << self.told.min(MOST_DOUBLINGS)),
+                    _ => HOLD,
+                };
             self.failures.push(failure);
-            self.due.get_or_insert(now + HOLD);
+            self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
         }
     }
 

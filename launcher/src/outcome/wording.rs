@@ -73,6 +73,9 @@ impl Display for Failure {
                         write!(f, ": cgroup {cgroup} allows {size}")?;
                     }
                 }
+                if (*phase, status.code()) == (Phase::Finalized, 128 + libc::SIGPIPE as u8) {
+                    f.write_str("; a second MPI program in one rank needs -pmi-port")?;
+                }
                 f.write_str(if *ended_job { "; ending the job" } else { "" })
             }
             Self::Aborted {

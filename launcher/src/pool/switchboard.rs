@@ -202,7 +202,7 @@ impl Switchboard {
         launch.replies = None;
         for world in launch.open_worlds.clone() {
             // Nobody reads the output any more, so it must not hold the job open.
-            let credits = Stream::BOTH.map(|stream| Order::Credit(stream, u32::MAX));
+            let credits = Stream::BOTH.map(Order::unlimited_credit);
             for order in credits.into_iter().chain([Order::End(Ending::KILL)]) {
                 self.order(
                     JobId {

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::AsRawFd;
 
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
@@ -43,6 +44,7 @@ impl Keeper {
             ForkResult::Child => {
                 prctl::set_pdeathsig(KEEPER_DIED)?;
                 become_subreaper()?;
+                leave_terminal();
                 match keeper.lives() {
                     true => Ok(keeper),
                     false => exit(OWN_FAILURE),
@@ -60,6 +62,15 @@ fn become_subreaper() -> nix::Result<()> {
     // This fails for the leader of a session, which already leads its own group.
     let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
     prctl::set_child_subreaper(true)
+}
+
+/// Ranks are not in the terminal's foreground group, so a prompt on `/dev/tty` would stop one for
+/// good. With no terminal they fare as on any other host, and fall back to standard input.
+fn leave_terminal() {
+    if let Ok(terminal) = std::fs::File::open("/dev/tty") {
+        // SAFETY: the request takes no argument. The session stays as it is.
+        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
+    }
 }
 
 /// Waits for the worker, and gives its status as a shell would.

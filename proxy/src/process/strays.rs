@@ -26,6 +26,12 @@ pub(crate) struct Stray {
 }
 
 impl Stray {
+    /// Whether its standard input is a pipe.
+    pub(crate) fn reads_a_pipe(&self) -> bool {
+        let input = fs::read_link(format!("/proc/{}/fd/0", self.pid));
+        input.is_ok_and(|input| input.as_os_str().as_encoded_bytes().starts_with(b"pipe:"))
+    }
+
     /// The value that a variable had when the process started.
     pub(crate) fn variable(&self, name: &str) -> Option<Vec<u8>> {
         let environment = fs::read(format!("/proc/{}/environ", self.pid)).ok()?;

@@ -70,7 +70,8 @@ pub(super) struct Batch {
     spec: Arc<JobSpec>,
     roster: Roster,
     outfit: Outfit,
-    images: Vec<Option<Image>>,
+    /// By program. A spawner makes them, since a shared file system may take for ever to answer.
+    images: OnceLock<Result<Vec<Option<Image>>, Trouble>>,
     limits: Vec<(Resource, u64, u64)>,
     null: File,
     /// The next rank to start. Cancelling moves it past the end.
@@ -83,7 +84,7 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// Finds the programs and directories, and starts the ranks in the background.
+    /// Starts the ranks in the background.
     pub(super) fn start(
         spec: Arc<JobSpec>,
         roster: Roster,
@@ -91,10 +92,10 @@ impl Batch {
         fates: Mailbox<Fate>,
     ) -> Result<Arc<Self>, Trouble> {
         let null = File::options().read(true).write(true).open("/dev/null");
-        let mut batch = Self {
+        let batch = Self {
             limits: limits(&spec.inheritance),
             null: null.map_err(|error| Trouble::system("open /dev/null", error))?,
-            images: Vec::new(),
+            images: OnceLock::new(),
             next: AtomicUsize::new(0),
             applied: vec![
                 OnceLock::new();
@@ -110,24 +111,12 @@ impl Batch {
             outfit,
             fates,
         };
-        let environments = std::mem::take(&mut batch.outfit.environments);
-        let programs = batch.spec.programs.iter().zip(environments);
-        let images =
-            programs.map(|(program, env)| env.map(|env| batch.image(program, env)).transpose());
-        batch.images = images.collect::<Result<_, _>>()?;
-
         let batch = Arc::new(batch);
-        let wanted = batch
-            .roster
-            .ranks
-            .len()
-            .div_ceil(RANKS_PER_THREAD)
-            .min(spawners::MAX_THREADS);
-        for thread in 0..if wanted > 1 {
-            wanted.min(cpu_count())
-        } else {
-            1
-        } {
+        let threads = match batch.roster.ranks.len().div_ceil(RANKS_PER_THREAD) {
+            1 => 1,
+            wanted => wanted.min(cpu_count()).min(spawners::MAX_THREADS),
+        };
+        for thread in 0..threads {
             let batch = batch.clone();
             let started = spawners::run(move || batch.work(thread));
             started.map_err(|error| Trouble::system("start a thread", error))?;
@@ -171,23 +160,33 @@ impl Batch {
         }
     }
 
-    fn image(&self, program: &ProgramSpec, mut env: Variables) -> Result<Image, Trouble> {
+    /// Finds every program and directory, so that no rank starts here if one is missing.
+    fn find_images(&self) -> Result<Vec<Option<Image>>, Trouble> {
+        let programs = self.spec.programs.iter().zip(&self.outfit.environments);
+        let image = |(program, env): (_, &Option<Variables>)| {
+            env.as_ref().map(|env| self.image(program, env)).transpose()
+        };
+        programs.map(image).collect()
+    }
+
+    fn image(&self, program: &ProgramSpec, env: &Variables) -> Result<Image, Trouble> {
         let directory = program
             .directory
             .as_deref()
             .map(open_directory)
             .transpose()?;
-        let path = locate(program, &env)?;
+        let path = locate(program, env)?;
 
-        for (name, _) in self.rank_variables(0) {
-            env.remove(OsStr::new(name));
-        }
-        env.extend(
-            self.outfit
-                .variables
-                .iter()
-                .map(|(name, value)| (name.into(), value.into())),
-        );
+        let own = self.rank_variables(0);
+        let ours = own.iter().chain(&self.outfit.variables);
+        let is_replaced = |name: &OsString| ours.clone().any(|(ours, _)| name == ours);
+        let kept = env.iter().filter(|(name, _)| !is_replaced(name));
+        let kept = kept.map(|(name, value)| env_entry(name, value));
+        let added = self
+            .outfit
+            .variables
+            .iter()
+            .map(|(name, value)| env_entry(name, value));
         // A script sees its path as `$0`, and should see the one that the user gave.
         let has_slash = program.name.as_encoded_bytes().contains(&b'/');
         Ok(Image {
@@ -201,10 +200,7 @@ impl Batch {
                 .chain(&program.args)
                 .map(c_string)
                 .collect(),
-            env: env
-                .iter()
-                .map(|(name, value)| env_entry(name, value))
-                .collect(),
+            env: kept.chain(added).collect(),
             directory,
         })
     }
@@ -231,7 +227,12 @@ impl Batch {
 
     fn start_rank(&self, index: usize, loading: &AtomicI32) -> Result<(Pid, Ends), Trouble> {
         let rank = self.roster.ranks[index];
-        let Some(Some(image)) = self.images.get(rank.program as usize) else {
+        let images = self.images.get_or_init(|| self.find_images());
+        let Some(Some(image)) = images
+            .as_ref()
+            .map_err(Trouble::clone)?
+            .get(rank.program as usize)
+        else {
             return Err(Trouble::system("start a rank", Errno::EINVAL));
         };
         let streams = self.streams(rank.number);
@@ -357,6 +358,24 @@ fn limits(inheritance: &Inheritance) -> Vec<(Resource, u64, u64)> {
         .collect()
 }
 
+/// What a script's `#!` line names, with the carriage return if it was saved on Windows.
+fn interpreter(image: &Image) -> Option<String> {
+    let directory = image
+        .directory
+        .as_ref()
+        .map_or(nix::fcntl::AT_FDCWD, OwnedFd::as_fd);
+    let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
+    let file = nix::fcntl::openat(directory, image.path.as_c_str(), flags, Mode::empty()).ok()?;
+    let mut start = [0; 256];
+    let read = nix::unistd::read(file, &mut start).ok()?;
+    let line = String::from_utf8_lossy(start[..read].strip_prefix(b"#!")?);
+    Some(
+        line.split([' ', '\t', '\n'])
+            .find(|word| !word.is_empty())?
+            .into(),
+    )
+}
+
 fn explain(image: &Image, (step, errno): (Step, Errno)) -> Trouble {
     let action = match step {
         Step::Exec if !matches!(errno, Errno::ENOMEM | Errno::EAGAIN | Errno::ENFILE) => {
@@ -365,7 +384,10 @@ fn explain(image: &Image, (step, errno): (Step, Errno)) -> Trouble {
                 program: OsStr::from_bytes(image.path.to_bytes()).into(),
                 error: match errno {
                     // The file itself was there a moment ago.
-                    Errno::ENOENT => "the interpreter or loader that it names is missing".into(),
+                    Errno::ENOENT => match interpreter(image) {
+                        Some(name) => format!("its interpreter {name:?} is missing"),
+                        None => "the loader that it names is missing".into(),
+                    },
                     errno => describe(&errno.into()),
                 },
             };

@@ -132,9 +132,13 @@ impl Job {
         let plan = rankrun_pinning::plan_here_in(&pinning, &numbers, &variable);
         let plan = plan.map_err(|error| Trouble::Pinning(error.to_string()))?;
         reporter.send(Report::Prepared(reporter.host, Box::new(plan.clone())));
-        if spec.hold && !await_go(orders, &reporter).await {
+        let early_orders = match spec.hold {
+            true => await_go(orders, &reporter).await,
+            false => Some(Vec::new()),
+        };
+        let Some(early_orders) = early_orders else {
             return Ok(None);
-        }
+        };
 
         let outputs = Outputs::new(spec.clone(), &roster, reporter.clone());
         let mut outputs =
@@ -168,7 +172,7 @@ impl Job {
         };
         let (fates, fates_inbox) = mailbox();
         let (stdin, stdin_inbox) = mailbox();
-        Ok(Some(Self {
+        let mut job = Self {
             batch: Some(Batch::start(spec, roster.clone(), outfit, fates)?),
             stage: Stage::Running,
             fates: fates_inbox,
@@ -192,7 +196,12 @@ impl Job {
             pmix,
             stdin,
             leftovers,
-        }))
+        };
+        for order in early_orders {
+            let result = job.handle_order(order);
+            job.tell(result);
+        }
+        Ok(Some(job))
     }
 
     async fn serve(&mut self, orders: &mut Inbox<Order>) {
@@ -210,11 +219,7 @@ impl Job {
                 () = clock::at(self.next_look) => (self.look(), false),
             };
             self.pass_on_pmi_events();
-            if let Err(trouble) = result
-                && !std::mem::replace(&mut self.had_trouble, true)
-            {
-                self.reporter.trouble(trouble);
-            }
+            self.tell(result);
             if self.stage == Stage::Draining {
                 self.close_pmix().await;
             }
@@ -222,6 +227,15 @@ impl Job {
                 // Busy ranks are always ready, and would keep the links from their turn.
                 tokio::task::yield_now().await;
             }
+        }
+    }
+
+    /// Reports the first trouble. What follows is only its echo.
+    fn tell(&mut self, result: Result<(), Trouble>) {
+        if let Err(trouble) = result
+            && !std::mem::replace(&mut self.had_trouble, true)
+        {
+            self.reporter.trouble(trouble);
         }
     }
 
@@ -262,6 +276,8 @@ impl Job {
         self.standing_signal = Some(signal);
         self.roster.signal(signal);
         if signal != Signal::SIGKILL {
+            let groups = self.roster.ranks.iter().filter_map(|rank| rank.pid);
+            self.leftovers.note_signalled(groups);
             // A stopped rank could not act on it.
             self.roster.signal(Signal::SIGCONT);
         }
@@ -275,7 +291,7 @@ impl Job {
                 .get_or_insert(Instant::now() + KILL_TIMEOUT);
             let had_time = before.is_some_and(|before| before.wait_for == WaitFor::Leftovers);
             if had_time && self.stage == Stage::Leftovers {
-                let killed = self.leftovers.settle(self.ending).killed;
+                let killed = self.leftovers.settle(self.ending);
                 self.reporter
                     .send(Report::Killed(self.reporter.host, killed));
             }
@@ -312,11 +328,7 @@ impl Job {
         if self.unstarted + self.running == 0 && self.stage == Stage::Running {
             self.stage = Stage::Leftovers;
             // Trouble must reach the launcher before it takes the job for a success.
-            if let Err(trouble) = &result
-                && !std::mem::replace(&mut self.had_trouble, true)
-            {
-                self.reporter.trouble(trouble.clone());
-            }
+            self.tell(result);
             self.reporter.send(Report::RanksEnded);
             return self.look();
         }
@@ -340,10 +352,11 @@ impl Job {
                 let (_, status, usage) = self.early_exits.swap_remove(at);
                 self.handle_exit(index, status, usage)?;
             }
-            None => self
-                .standing_signal
-                .into_iter()
-                .for_each(|s| self.roster.ranks[index].signal(s)),
+            None => {
+                if let Some(signal) = self.standing_signal {
+                    self.roster.ranks[index].signal(signal);
+                }
+            }
         }
         watched.map_err(|error| Trouble::system("watch a rank's streams", error))
     }
@@ -373,10 +386,7 @@ impl Job {
     fn look(&mut self) -> Result<(), Trouble> {
         let mut remaining = match self.stage {
             Stage::Running => vec!["a rank".into()],
-            Stage::Leftovers => {
-                let remaining = self.leftovers.settle(self.ending);
-                [remaining.killed, remaining.running].concat()
-            }
+            Stage::Leftovers => self.leftovers.settle(self.ending),
             Stage::Draining => Vec::new(),
         };
         let now = Instant::now();
@@ -396,14 +406,20 @@ impl Job {
     }
 }
 
-/// Holds until the launcher says to go on, or not to.
-async fn await_go(orders: &mut Inbox<Order>, reporter: &Reporter) -> bool {
+/// Holds until the launcher says to go on, or not to. Gives the orders that came meanwhile, such as
+/// the start of standard input.
+async fn await_go(orders: &mut Inbox<Order>, reporter: &Reporter) -> Option<Vec<Order>> {
+    let mut early = Vec::new();
     loop {
-        match orders.recv().await {
-            Some(Order::Go) => return true,
-            Some(Order::End(_) | Order::Terminate(_)) | None => return false,
-            Some(Order::Stop) => reporter.send(Report::Stopped),
-            Some(_) => {}
+        match orders.recv().await? {
+            Order::Go => return Some(early),
+            Order::End(_) | Order::Terminate(_) => return None,
+            order => {
+                if order == Order::Stop {
+                    reporter.send(Report::Stopped);
+                }
+                early.push(order);
+            }
         }
     }
 }

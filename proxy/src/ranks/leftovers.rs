@@ -6,8 +6,9 @@
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getsid};
 
 use crate::process::strays::{Stray, strays};
@@ -15,6 +16,10 @@ use crate::wire::{Ending, JobId, WaitFor};
 
 /// The variable that marks the processes of a job.
 pub const JOB_VARIABLE: &str = "RANKRUN_JOB";
+
+/// How long a filter in a wrapper's pipeline gets to empty it. It ends by itself once the writer
+/// is killed, and what it holds is often the reason for the failure.
+const FILTER_TIME: Duration = Duration::from_millis(500);
 
 /// What the jobs of one proxy must know of each other.
 #[derive(Debug, Default)]
@@ -44,6 +49,8 @@ impl Neighbours {
             neighbours: self.clone(),
             mark: format!("{}{}.{}", mark_prefix(), job.launch, job.world),
             known: HashSet::new(),
+            signalled: HashSet::new(),
+            first_kill: None,
         }
     }
 }
@@ -59,13 +66,9 @@ pub(super) struct Leftovers {
     mark: String,
     /// The job's process groups, and the strays already traced to it.
     known: HashSet<Pid>,
-}
-
-/// The names of the processes that a job must still wait for.
-#[derive(Default)]
-pub(super) struct Remaining {
-    pub(super) killed: Vec<String>,
-    pub(super) running: Vec<String>,
+    /// The groups that have had the signal which ends the job.
+    signalled: HashSet<Pid>,
+    first_kill: Option<Instant>,
 }
 
 impl Leftovers {
@@ -78,11 +81,17 @@ impl Leftovers {
         self.known.insert(pid);
     }
 
+    pub(super) fn note_signalled(&mut self, groups: impl Iterator<Item = Pid>) {
+        self.signalled.extend(groups);
+    }
+
     /// Deals with the job's strays as `ending` says. Until there is one, all are left running.
-    pub(super) fn settle(&mut self, ending: Option<Ending>) -> Remaining {
-        let mut remaining = Remaining::default();
+    /// Gives the names of those that are not gone yet.
+    pub(super) fn settle(&mut self, ending: Option<Ending>) -> Vec<String> {
+        let mut remaining = Vec::new();
         let all = strays();
-        let mut census = self.neighbours.census();
+        let neighbours = self.neighbours.clone();
+        let mut census = neighbours.census();
         census
             .spared
             .retain(|pid| all.iter().any(|stray| stray.pid == *pid));
@@ -103,18 +112,23 @@ impl Leftovers {
                 }
                 Some(Ending { wait_for, .. }) => !is_daemon && self.deserves_time(&stray, wait_for),
             };
-            if waits {
-                remaining.running.push(stray.stat.comm);
-            } else {
+            if !waits {
                 let _ = kill(stray.pid, Signal::SIGKILL);
-                remaining.killed.push(stray.stat.comm);
+                if self
+                    .first_kill
+                    .is_some_and(|first| first.elapsed() >= FILTER_TIME)
+                {
+                    // One generation at a time is too slow for what keeps forking.
+                    let _ = killpg(group_of(&stray), Signal::SIGKILL);
+                }
             }
+            remaining.push(stray.stat.comm);
         }
         remaining
     }
 
     fn owns(&self, stray: &Stray, census: &Census) -> bool {
-        if self.known.contains(&stray.pid) || self.in_ranks_group(stray) {
+        if self.known.contains(&stray.pid) || self.known.contains(&group_of(stray)) {
             return true;
         }
         let mark = stray.variable(JOB_VARIABLE);
@@ -124,21 +138,27 @@ impl Leftovers {
         }
     }
 
-    fn in_ranks_group(&self, stray: &Stray) -> bool {
-        self.known.contains(&Pid::from_raw(stray.stat.pgrp))
-    }
-
-    fn deserves_time(&self, stray: &Stray, wait_for: WaitFor) -> bool {
+    fn deserves_time(&mut self, stray: &Stray, wait_for: WaitFor) -> bool {
         match wait_for {
             WaitFor::Leftovers => true,
-            // One that ignores the signal, or was started too late to get it, will not end of it.
             WaitFor::Handlers(signal @ 1..32) => {
-                let handled = stray.stat.sigcatch | stray.stat.blocked;
-                self.in_ranks_group(stray) && handled & (1 << (signal - 1)) != 0
+                // `timeout` makes a group of its own, which the ranks' signal did not reach.
+                if self.signalled.insert(group_of(stray)) {
+                    let _ = killpg(group_of(stray), Signal::try_from(signal).ok());
+                }
+                // One that ignores the signal, or started too late to get it, will not end of it.
+                (stray.stat.sigcatch | stray.stat.blocked) & (1 << (signal - 1)) != 0
             }
-            WaitFor::Handlers(_) | WaitFor::Nothing => false,
+            WaitFor::Handlers(_) | WaitFor::Nothing => {
+                let since = self.first_kill.get_or_insert_with(Instant::now).elapsed();
+                since < FILTER_TIME && stray.reads_a_pipe()
+            }
         }
     }
+}
+
+fn group_of(stray: &Stray) -> Pid {
+    Pid::from_raw(stray.stat.pgrp)
 }
 
 impl Drop for Leftovers {

@@ -17,12 +17,13 @@ pub(crate) struct Rank {
 
 impl Rank {
     /// Signals the rank's process group, as a terminal would, so that a wrapper script's children
-    /// hear it too.
+    /// hear it too. SIGKILL goes to the rank alone: its children are then leftovers, and the `tee`
+    /// among them gets to pass on its last words.
     pub(crate) fn signal(&self, signal: Signal) {
+        // A rank may have moved to another group.
         if let Some(pid) = self.pid
-            && (killpg(pid, signal).is_err() || signal == Signal::SIGKILL)
+            && (signal == Signal::SIGKILL || killpg(pid, signal).is_err())
         {
-            // The rank may have moved to another group.
             let _ = kill(pid, signal);
         }
     }

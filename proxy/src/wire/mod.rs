@@ -150,6 +150,13 @@ pub enum Order {
     Pmix(Box<crate::pmix::Downward>),
 }
 
+impl Order {
+    /// For a stream whose output is being dropped, so that it does not hold the job open.
+    pub fn unlimited_credit(stream: Stream) -> Self {
+        Self::Credit(stream, u32::MAX)
+    }
+}
+
 /// What the hosts of a job are to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {

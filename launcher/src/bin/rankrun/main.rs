@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use rankrun::{BAD_USAGE, Event, LocalProxy, OWN_FAILURE, Sink};
+use rankrun::{BAD_USAGE, Event, Failure, LocalProxy, OWN_FAILURE, Outcome, RunningJob, Sink};
 use tracing::Level;
 
 use self::args::{Format, Invocation, Launch};
@@ -130,12 +130,36 @@ async fn dry_run(launch: &Launch, format: Format) -> io::Result<u8> {
 async fn run(launch: &Launch) -> io::Result<u8> {
     let create = |path| EventFile::create(path, &launch.job);
     let mut event_file = launch.events.as_deref().map(create).transpose()?;
-    let signals = Signals::block(&launch.job)?;
-    let mut job = launch.job.spawn();
-    tokio::spawn(signals.relay(job.controller()));
+    let mut signals = Signals::block(&launch.job)?;
+    let job = launch.job.spawn();
     tokio::spawn(status::serve(&launch.job, job.controller()));
+    let controller = job.controller();
+    let (outcome, written) = tokio::select! {
+        biased;
+        Err(error) = signals.relay(controller) => return Err(error),
+        ended = follow(launch, job, event_file.as_mut()) => ended,
+    };
+    // Messages wait for a slow reader as the output did, unless the job was told to end.
+    let was_told =
+        |failure: &Failure| matches!(failure, Failure::Signalled { .. } | Failure::TimeLimit(_));
+    tokio::select! {
+        biased;
+        () = written => {}
+        () = tokio::time::sleep(LAST_WORDS_TIMEOUT), if outcome.failures.iter().any(was_told) => {}
+        () = signals.ending() => {}
+    }
+    signals.pass_on_ctrl_c()?;
+    Ok(event_file.map_or(outcome.code(), |file| file.status(outcome.code())))
+}
+
+/// Tells the job's events. Gives its outcome, and a way to wait until all that was told is written.
+async fn follow(
+    launch: &Launch,
+    mut job: RunningJob,
+    mut event_file: Option<&mut EventFile>,
+) -> (Outcome, impl Future<Output = ()> + use<>) {
     let mut narrator = Narrator::new(&launch.job, launch.summary);
-    let mut last_message = None;
+    let (mut last_message, mut rank_map) = (None, None);
     while let Some(event) = job.next_event().await {
         if let Some(file) = &mut event_file {
             file.write(&event, &job.controller()).await;
@@ -144,17 +168,17 @@ async fn run(launch: &Launch) -> io::Result<u8> {
             }
         }
         last_message = narrator.tell(&event).or(last_message);
-
         if let (Event::Placed(placement), true) = (&event, launch.print_rank_map) {
-            drop(Sink::stdout().write(preview::rank_map(placement)));
+            rank_map = Some(Sink::stdout().write(preview::rank_map(placement)));
         }
     }
-    if launch.print_rank_map {
-        let _ = tokio::time::timeout(LAST_WORDS_TIMEOUT, Sink::stdout().write("")).await;
-    }
-    if let Some(written) = last_message {
-        let _ = tokio::time::timeout(LAST_WORDS_TIMEOUT, written).await;
-    }
-    let code = job.wait().await.code();
-    Ok(event_file.map_or(code, |file| file.status(code)))
+    let written = async {
+        if let Some(written) = rank_map {
+            let _ = written.await;
+        }
+        if let Some(written) = last_message {
+            let _ = written.await;
+        }
+    };
+    (job.wait().await, written)
 }

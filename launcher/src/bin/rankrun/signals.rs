@@ -3,17 +3,19 @@
 //! They are blocked from the start and read from a descriptor, so none is lost or kills the
 //! launcher while a job starts, and the ranks inherit no handler.
 
+use std::convert::Infallible;
 use std::io;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigSet, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{getppid, getsid};
 use rankrun::{Controller, Job};
 use rankrun_proxy::readable::Readable;
 
-const WATCHED: [Signal; 8] = [
-    SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT,
+const WATCHED: [Signal; 10] = [
+    SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGTSTP, SIGCONT,
 ];
 
 /// `timeout` sends its signal twice in a row. Two interrupts this close are not two Ctrl-Cs.
@@ -36,6 +38,7 @@ pub(crate) enum Meaning {
 pub(crate) struct Signals {
     fd: Readable<SignalFd>,
     first_interrupt: Option<Instant>,
+    had_ctrl_c: bool,
 }
 
 impl Signals {
@@ -52,6 +55,7 @@ impl Signals {
         Ok(Self {
             fd: Readable::new(fd)?,
             first_interrupt: None,
+            had_ctrl_c: false,
         })
     }
 
@@ -65,6 +69,7 @@ impl Signals {
         };
         let signal = Signal::try_from(info.ssi_signo as i32)?;
         let is_typed = info.ssi_code == libc::SI_KERNEL && signal != SIGHUP;
+        self.had_ctrl_c |= is_typed && signal == SIGINT;
         Ok(match (signal, self.first_interrupt) {
             (SIGINT, Some(first)) if is_typed || first.elapsed() > DOUBLE_SEND => Meaning::Kill,
             (SIGINT, _) => {
@@ -79,7 +84,7 @@ impl Signals {
     }
 
     /// Passes signals on to the job for as long as it is polled.
-    pub(crate) async fn relay(mut self, job: Controller) -> io::Result<()> {
+    pub(crate) async fn relay(&mut self, job: Controller) -> io::Result<Infallible> {
         loop {
             match self.next().await? {
                 Meaning::Terminate { signal, .. } => job.terminate(signal as i32),
@@ -92,6 +97,22 @@ impl Signals {
                 Meaning::Forward(signal) => job.signal(signal as i32),
             }
         }
+    }
+
+    /// Waits for a signal that asks to end.
+    pub(crate) async fn ending(&mut self) {
+        while let Ok(Meaning::Suspend | Meaning::Resume | Meaning::Forward(_)) = self.next().await {
+        }
+    }
+
+    /// After a Ctrl-C, dies of it. A shell on the same terminal takes a plain exit to mean that the
+    /// key was dealt with, and would go on with its script or loop.
+    pub(crate) fn pass_on_ctrl_c(&self) -> nix::Result<()> {
+        if self.had_ctrl_c && getsid(Some(getppid())) == getsid(None) {
+            SigSet::from(SIGINT).thread_unblock()?;
+            raise(SIGINT)?;
+        }
+        Ok(())
     }
 }
 

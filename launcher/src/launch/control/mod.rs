@@ -437,7 +437,7 @@ impl Control {
     fn end_gracefully(&mut self, failure: Failure, signal: i32, now: Duration) {
         self.was_told_to_end = true;
         match self.stage {
-            Stage::Running | Stage::Doomed(_) => {
+            Stage::Running | Stage::Doomed(_) | Stage::Finishing(_) => {
                 self.watch
                     .handle_ending(&self.worlds, &failure, signal, now);
                 self.causes.add(failure, now);
@@ -445,7 +445,6 @@ impl Control {
                 self.order_all(&Order::Terminate(signal));
                 self.check_ranks_ended(now);
             }
-            Stage::Finishing(_) => self.fail(failure, now),
             Stage::Terminating(..) | Stage::Killing => {}
         }
     }

@@ -13,8 +13,8 @@ const LOADER: [&str; 3] = [
     "symbol lookup error: ",
     "' not found (required by ",
 ];
-/// MPICH and its kin quote the first PMI message when they cannot write it.
-const UNSENT_INIT: &str = "cmd=init pmi_version=";
+/// What MPICH and its kin say when their PMI descriptor is closed, or is now some file.
+const NO_PMI: [&str; 2] = ["cmd=init pmi_version=", "Error reading initack on "];
 
 pub(super) fn find(stderr: &[u8]) -> Option<Clue> {
     let stderr = &stderr[..stderr.len().min(SEARCHED)];
@@ -25,7 +25,7 @@ pub(super) fn find(stderr: &[u8]) -> Option<Clue> {
                 String::from_utf8_lossy(line).replace(char::is_control, " "),
             ))
         } else {
-            has(UNSENT_INIT).then_some(Clue::PmiSocketClosed)
+            NO_PMI.into_iter().any(has).then_some(Clue::PmiSocketClosed)
         }
     })
 }

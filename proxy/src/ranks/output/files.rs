@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -96,7 +96,7 @@ impl Files {
             let _ = fs::set_permissions(directory, mode(0o777));
         }
         let is_new = !path.exists();
-        let file = File::options().create(true).append(true).open(path)?;
+        let file = open_output_file(path)?;
         if is_new {
             let _ = file.set_permissions(mode(0o666));
         } else if empty && file.metadata()?.is_file() {
@@ -109,6 +109,19 @@ impl Files {
         self.unwritten += 1;
         self.queue.post((to.clone(), stream, bytes));
     }
+}
+
+/// Opens a file for appending, and makes it if it is missing. A FIFO with no reader is an error,
+/// where a plain open would wait for ever.
+pub fn open_output_file(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    let file = options
+        .create(true)
+        .append(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND)?;
+    Ok(file)
 }
 
 fn trouble(path: &Path, error: &io::Error) -> Trouble {

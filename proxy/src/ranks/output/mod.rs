@@ -5,7 +5,7 @@
 
 mod clues;
 mod ends;
-mod files;
+pub(crate) mod files;
 mod lines;
 pub(crate) mod pattern;
 

@@ -9,7 +9,12 @@ pub(crate) mod inventory;
 mod limits;
 mod machine;
 
-use std::{env, path::Path, sync::Arc};
+use std::{
+    env,
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
 
 pub use self::{
     hwloc::topology_xml,
@@ -166,7 +171,15 @@ fn names_objects(request: &Request) -> bool {
     request.cpu_set.is_some() || request.share.is_some()
 }
 
+/// Finding the cgroups is the greater part of a plan, and a proxy may make a thousand a second. The
+/// mask, which ranks must never leave, is read every time.
 fn limits_here() -> Result<Limits, Error> {
+    const KEPT_FOR: Duration = Duration::from_secs(1);
+    static LAST: Mutex<Option<(Instant, Limits)>> = Mutex::new(None);
+
     let affinity = ffi::affinity().map_err(|error| Error::Affinity(error.to_string()))?;
-    Ok(Limits::read(Path::new("/"), affinity))
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    last.take_if(|(read, limits)| read.elapsed() > KEPT_FOR || limits.cpus != affinity);
+    let read = || (Instant::now(), Limits::read(Path::new("/"), affinity));
+    Ok(last.get_or_insert_with(read).1.clone())
 }

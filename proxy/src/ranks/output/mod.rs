@@ -30,6 +30,8 @@ use crate::wire::{JobSpec, OutputSpec, Report, Stream, Trouble};
 
 /// The size of a new pipe, and that of one whose rank fills it.
 const PIPE_SIZES: (usize, usize) = (64 << 10, 256 << 10);
+/// The size of a job's reads until one is filled. Clearing a full buffer would slow short jobs.
+const FIRST_READ: usize = 16 << 10;
 /// How many pipes of a job are enlarged. The kernel rations a user's pipe memory.
 const LARGE_PIPES: usize = 32;
 /// The most that a pipe can hold, at the kernel's default limit.
@@ -101,7 +103,7 @@ impl Outputs {
                 .then(|| Files::new(spec.inheritance.umask))
                 .transpose()?,
             host: roster.host,
-            buffer: vec![0; PIPE_SIZES.1],
+            buffer: vec![0; FIRST_READ],
             large_pipes: 0,
             prompts_due: None,
             draining: false,
@@ -244,6 +246,9 @@ impl Outputs {
                 true => bytes.to_vec(),
                 false => pipe.lines.push(bytes, &label),
             };
+        if read == Some(FIRST_READ) {
+            self.buffer.resize(PIPE_SIZES.1, 0);
+        }
         let rank = pipe.rank;
         if read == Some(0) || pipe.total >= pipe.limit {
             out.extend(pipe.lines.finish(&label));

@@ -10,7 +10,7 @@ use crate::launch::prepare::{Answers, Failures, Patience, Sites, local_hosts};
 use crate::launch::{Launch, spec};
 use crate::pinning::{self, HostBindings};
 use crate::placement::{Host, Placement};
-use crate::{Failure, Job};
+use crate::{Failure, Job, Notice};
 
 /// The most hosts that are logged in to for a plan, and how long each gets to answer.
 const MAX_ASKED: usize = 256;
@@ -57,6 +57,14 @@ fn ranks_of_hosts(placement: &Placement) -> Vec<Vec<u32>> {
 }
 
 impl Job {
+    /// The warning that is due if `placement` has ranks outside this job's allocation.
+    pub fn outside_allocation(&self, placement: &Placement) -> Option<Notice> {
+        self.allocation.as_ref()?;
+        let outside = placement.outside_allocation().map(|host| host.name.clone());
+        let outside: Vec<_> = outside.collect();
+        (!outside.is_empty()).then_some(Notice::OutsideAllocation(outside))
+    }
+
     /// Plans as if every host were `machine`, an hwloc XML file or a synthetic description, and
     /// contacts none.
     pub fn plan_for(&self, machine: &str) -> Result<Plan, Failure> {

@@ -111,6 +111,11 @@ impl Layout {
             rotation: None,
         }
     }
+
+    /// Whether it says how many ranks a host takes, and binds none of them.
+    pub(crate) fn only_counts(&self) -> bool {
+        self.bind.level == Level::Host && self.ranks_per_object.is_some()
+    }
 }
 
 /// An order of hardware threads.

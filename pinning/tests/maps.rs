@@ -135,6 +135,27 @@ fn what_cannot_be_obeyed_is_refused_with_its_cause() {
 }
 
 #[test]
+fn the_default_count_leaves_no_core_idle() {
+    for (bind_to, map_by, expected) in [
+        (None, Some("hwthread"), 16),
+        (Some("hwthread"), None, 16),
+        (Some("hwthread"), Some("socket"), 16),
+        (Some("hwthread"), Some("core"), 8),
+        (Some("rr"), None, 8),
+        (Some("core"), None, 8),
+    ] {
+        let spelling = Spelling {
+            bind_to: bind_to.map(String::from),
+            map_by: map_by.map(String::from),
+            ..Spelling::default()
+        };
+        let request = spelling.resolve(&|_| None).unwrap().request;
+        let host = Host::described(TWO_SOCKETS, &request).unwrap();
+        assert_eq!(slots(&request, &host), Ok(expected), "{spelling:?}");
+    }
+}
+
+#[test]
 fn local_memory_follows_the_cpus() {
     let plan = plan_on(TWO_SOCKETS, "mem-bind=local", 2).unwrap();
     let nodes = plan

@@ -333,10 +333,18 @@ fn the_remote_shell_and_its_arguments_are_chosen_in_every_dialect() {
 fn flags_without_effect_are_reported_only_if_one_would_be_missed() {
     let bed = Testbed::local();
     let run = |flags: &str| bed.rankrun(&format!("{flags} -n 1 echo ran")).run();
-    let unneeded = "--allow-run-as-root --allow-run-as-root -q --line-buffer --pmi=pmix -demux poll --no-transfer -n 1";
+    let unneeded = "--allow-run-as-root --allow-run-as-root -q --line-buffer --pmi=pmix -demux poll --no-transfer -gpus-per-proc auto -n 1";
     run(unneeded).success().prints("ran\n");
     for flags in [
         "-check_mpi",
+        "-check",
+        "-IB",
+        "-psm2",
+        "-gpu-bind none",
+        "-with-ft ulfm",
+        "--mca ras ^tm",
+        "--mca plm isolated",
+        "--mca rmaps_base_no_oversubscribe 1",
         "-trace",
         "-gtool 'vtune:0'",
         "--mca rmaps seq",
@@ -365,7 +373,18 @@ fn a_bad_command_line_gets_one_line_and_status_2() {
         ("-n 99999999999 true", &["whole number"]),
         ("-n 1 -n 2 true", &["multiple times"]),
         ("-n 4 -c 4 true", &["-c", "--np"]),
-        ("-ppn 1 true : -ppn 2 true", &["--ppn"]),
+        (
+            "-ppn 1 true : -ppn 2 true",
+            &["--ppn holds for the whole job", "as 1 and as 2"],
+        ),
+        (
+            "-d 2 true : -d 4 true",
+            &["--depth holds for the whole job"],
+        ),
+        ("-ppn 2 --map-by ppr:1:node true", &["-ppn contradicts"]),
+        ("-stdout x true", &["-stdout", "--help"]),
+        ("--dvm x true", &["--dvm", "--help"]),
+        ("-chek true", &["did you mean --check"]),
         ("-n 1 true :", &["program on each side"]),
         ("-hostfle h true", &["-hostfle", "did you mean -hostfile"]),
         ("--tag_output true", &["did you mean --tag-output"]),

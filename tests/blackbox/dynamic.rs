@@ -31,6 +31,15 @@ fn two_programs_are_spawned_as_one_world(mpi: Mpi) -> Option<()> {
     Some(())
 }
 
+for_libraries!(a_count_for_each_socket_is_not_the_childrens: mpich5 Mpich5);
+fn a_count_for_each_socket_is_not_the_childrens(mpi: Mpi) -> Option<()> {
+    let built = dynamic(1, mpi)?;
+    let run = built.rankrun("-n 1 --map-by ppr:1:socket @ multiple").run();
+    run.success()
+        .check(run.stdout.lines().count() == 3, "three children");
+    Some(())
+}
+
 for_libraries!(wdir_and_path_are_obeyed: mpich5 Mpich5);
 fn wdir_and_path_are_obeyed(mpi: Mpi) -> Option<()> {
     let built = dynamic(1, mpi)?;

@@ -16,6 +16,7 @@ mod job_scripts;
 mod libraries;
 mod mpi_programs;
 mod pinning;
+mod pinning_flags;
 mod placement;
 mod pmix;
 mod pool;

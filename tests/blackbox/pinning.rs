@@ -135,33 +135,6 @@ fn a_described_machine_is_drawn_once_for_hosts_that_look_alike() {
         .check(run.stdout.matches(picture).count() == 1, "one picture");
 }
 
-#[test]
-fn pinning_flags_place_ranks_on_hosts() {
-    let bed = Testbed::local();
-    bed.write(
-        "ranks",
-        "\u{feff}rank 1=+n0 slot=1:0-1\r\nrank 0=b slot=2 # first\r\n",
-    );
-    let places = |args: &str| {
-        let machine = "--dry-run --json --topology 'package:2 core:4 pu:1' -hosts a,b";
-        let plan = bed
-            .rankrun(&format!("{machine} {args} x"))
-            .run()
-            .success()
-            .json();
-        let place = |rank: &serde_json::Value| {
-            format!("{}{}", rank["host"].as_str().unwrap(), rank["cpus"])
-        };
-        Vec::from_iter(plan["ranks"].as_array().unwrap().iter().map(place)).join(" ")
-    };
-    assert_eq!(places("--rankfile ranks"), "b[2] a[4,5]");
-    assert_eq!(places("--map-by ppr:1:socket:PE=1"), "a[0] a[4] b[0] b[4]");
-    assert_eq!(
-        places("-n 4 --map-by node --bind-to core"),
-        "a[0] b[0] a[1] b[1]"
-    );
-}
-
 /// Two sockets of one CPU, with GPUs 0 and 1 on the second and 2 and 3 on the first.
 pub(crate) fn write_gpu_machine(bed: &Testbed, vendor: &str) {
     let sets = |mask| {

@@ -168,7 +168,20 @@ fn a_host_outside_the_allocation_runs_with_one_warning() {
         bed.rankrun(&flags).env("LSB_MCPU_HOSTS", "a 1").run()
     };
     run("").status(0).says_once(["x[1-2]", "allocation"]);
+    run("--dry-run")
+        .status(0)
+        .says_once(["x[1-2]", "allocation"]);
     run("-rmk user").success();
+}
+
+#[test]
+fn leaving_out_a_host_that_the_job_lacks_gets_a_notice() {
+    let bed = Testbed::local();
+    let run = |names| plan(&bed, &format!("-hosts a.test,b,c --exclude {names}")).run();
+    run("a,b.test").success();
+    run("a,zz")
+        .status(0)
+        .says_once(["--exclude zz matches no host"]);
 }
 
 #[test]

@@ -79,13 +79,8 @@ impl Launch {
         let placement = self
             .take_slots((!is_given).then_some(request), placement)
             .await?;
-        let outside: Vec<_> = placement
-            .outside_allocation()
-            .map(|host| host.name.clone())
-            .collect();
-        if self.job.allocation.is_some() && !outside.is_empty() {
-            self.events
-                .post(Event::Notice(Notice::OutsideAllocation(outside)));
+        if let Some(notice) = self.job.outside_allocation(&placement) {
+            self.events.post(Event::Notice(notice));
         }
         let ranks = placement.ranks_by_host();
         let by_host = self.reach(

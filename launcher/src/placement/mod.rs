@@ -15,7 +15,7 @@ mod resolve;
 mod tests;
 mod walk;
 
-use crate::hosts::{Allocation, HostList};
+use crate::hosts::{Allocation, HostList, NameIndex};
 
 /// The most ranks in one job.
 pub const MAX_RANKS: u32 = 10_000_000;
@@ -148,6 +148,21 @@ impl Request {
     /// The job's distinct hosts, in order.
     pub fn hosts(&self) -> Result<Vec<Host>, Error> {
         Ok(resolve::resolve(self)?.hosts)
+    }
+
+    /// The names to leave out that mean none of the job's hosts, as a mistyped one does.
+    pub fn excluded_in_vain(&self) -> impl Iterator<Item = &str> {
+        let allocated = self.allocation.as_ref().map(|allocation| &allocation.hosts);
+        let shared = self.hosts.as_ref().or(allocated);
+        let lists = self.parts.iter().filter_map(|part| part.hosts.as_ref());
+        let mut names: Vec<_> = lists.chain(shared).flat_map(HostList::names).collect();
+        if shared.is_none() || names.contains(&"localhost") {
+            names.extend([self.this_host.as_str(), "localhost"]);
+        }
+        let listed = NameIndex::new(names);
+        self.exclude
+            .names()
+            .filter(move |name| !listed.covers(name))
     }
 
     /// Whether the number of ranks depends on the hosts' usable cores.

@@ -14,14 +14,16 @@ pub struct GpuFile(BTreeMap<String, Vec<u32>>);
 pub struct ParseGpuFileError(usize);
 
 impl GpuFile {
-    /// The GPUs of one host. A short name and a full one match each other.
+    /// The GPUs of one host. A short name and a full one match each other, if only one fits.
     pub(crate) fn on_host(&self, name: &str) -> Vec<u32> {
         let name = name.to_ascii_lowercase();
         let shortens = |short: &str, full: &str| full.split('.').next() == Some(short);
         let alike = || {
-            let mut hosts = self.0.iter();
-            let found = hosts.find(|(host, _)| shortens(host, &name) || shortens(&name, host));
-            found.map(|(_, gpus)| gpus)
+            let hosts = self.0.iter();
+            let mut found =
+                hosts.filter(|(host, _)| shortens(host, &name) || shortens(&name, host));
+            let (_, gpus) = found.next()?;
+            found.next().is_none().then_some(gpus)
         };
         self.0
             .get(&name)
@@ -48,5 +50,19 @@ impl FromStr for GpuFile {
                 .push(index);
         }
         Ok(Self(hosts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ambiguous_short_name_gets_no_other_hosts_gpus() {
+        let file: GpuFile = "a.one-gpu0\na.two-gpu1\nb.one-gpu2".parse().unwrap();
+        assert_eq!(
+            ["a", "A.two", "b"].map(|name| file.on_host(name)),
+            [vec![], vec![1], vec![2]]
+        );
     }
 }

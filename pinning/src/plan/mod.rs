@@ -17,7 +17,9 @@ pub use self::{
     crowding::Crowding,
     memory::{MemoryMode, MemoryPolicy},
 };
-use crate::{CpuSet, Env, Error, Host, Level, Machine, Place, Policy, Request, gpu::Grant};
+use crate::{
+    CpuSet, Env, Error, Host, Level, Machine, Place, Policy, Request, ThreadOrder, gpu::Grant,
+};
 
 /// What makes each MPI library give up the CPU while it waits.
 const YIELD_SETTINGS: [(&str, &str); 3] = [
@@ -80,6 +82,7 @@ impl Unbound {
             || request.cpu_set.is_some();
         match request.policy {
             Policy::Unbound => Some(Self::Asked),
+            Policy::Layout(ref layout) if layout.only_counts() => Some(Self::Asked),
             Policy::Auto if ranks <= 1 => Some(Self::OnlyRank),
             Policy::Auto | Policy::Split { .. } if ranks > cpus => Some(Self::TooManyRanks),
             Policy::Auto if !given && nodes() <= 1 => Some(Self::Workstation),
@@ -156,8 +159,11 @@ pub fn slots(request: &Request, host: &Host) -> Result<u32, Error> {
         return Ok(each.saturating_mul(count(layout.map.level)));
     }
     let (level, width) = crowding::need(request);
-    // Binding to single threads does not by itself ask for more ranks than cores.
-    let level = if width > 1 || request.count_threads {
+    // Where a core's threads are all taken before the next core, a rank a core would leave half of
+    // the host idle. Other bindings to single threads ask for no more ranks than cores.
+    let packs = matches!(&request.policy, Policy::Layout(layout)
+        if layout.threads == ThreadOrder::Siblings && layout.map.level != Level::Core);
+    let level = if width > 1 || request.count_threads || packs {
         level
     } else {
         Level::Core

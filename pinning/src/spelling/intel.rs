@@ -74,10 +74,10 @@ pub(super) fn choose_by_flag(
     settings.choose(env, out)
 }
 
-fn switch(setting: &Setting) -> Result<bool, SpellingError> {
+pub(super) fn switch(setting: &Setting) -> Result<bool, SpellingError> {
     match setting.value.to_ascii_lowercase().as_str() {
-        "1" | "on" | "yes" | "enable" | "true" => Ok(true),
-        "0" | "off" | "no" | "disable" | "false" => Ok(false),
+        "1" | "on" | "yes" | "enable" | "enabled" | "true" | "t" | "y" => Ok(true),
+        "0" | "off" | "no" | "disable" | "disabled" | "false" | "f" | "n" => Ok(false),
         word => Err(setting.expected(word, "on, off, yes, no, enable, disable, 1, 0")),
     }
 }
@@ -100,13 +100,9 @@ impl Settings {
         let [pin, domain, order, cell, list] =
             [&self.pin, &self.domain, &self.order, &self.cell, &self.list].map(Option::as_ref);
         let mut beats = |winner: &Setting, losers: &[Option<&Setting>]| {
-            let note = |loser: &&Setting| {
-                format!(
-                    "{} has no effect, because {} decides",
-                    loser.written, winner.written
-                )
-            };
-            out.without_effect.extend(losers.iter().flatten().map(note));
+            for loser in losers.iter().flatten() {
+                loser.loses_to(winner, out);
+            }
         };
         if let Some(pin) = pin
             && !switch(pin)?

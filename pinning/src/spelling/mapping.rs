@@ -6,17 +6,32 @@
 use super::{Choice, Resolved, Setting, SpellingError, listed, rankfile, threads};
 use crate::{CpuSet, Layout, Level, Place, Policy, Span, ThreadOrder, cpuset::parse_list};
 
-pub(super) const BIND_VARIABLES: [&str; 4] = [
+pub(super) const BIND_VARIABLES: &[&str] = &[
     "HYDRA_BINDING",
     "PRTE_MCA_hwloc_default_binding_policy",
     "OMPI_MCA_hwloc_default_binding_policy",
     "OMPI_MCA_hwloc_base_binding_policy",
 ];
-pub(super) const MAP_VARIABLES: [&str; 4] = [
+pub(super) const MAP_VARIABLES: &[&str] = &[
     "HYDRA_MAPPING",
     "PRTE_MCA_rmaps_default_mapping_policy",
     "OMPI_MCA_rmaps_default_mapping_policy",
     "OMPI_MCA_rmaps_base_mapping_policy",
+];
+pub(super) const CPU_SET_VARIABLES: &[&str] = &[
+    "OMPI_MCA_hwloc_base_cpu_set",
+    "OMPI_MCA_hwloc_base_cpu_list",
+];
+pub(super) const THREAD_VARIABLES: &[&str] = &["OMPI_MCA_hwloc_base_use_hwthreads_as_cpus"];
+pub(super) const OVERSUBSCRIBE_VARIABLES: &[&str] = &["OMPI_MCA_rmaps_base_oversubscribe"];
+pub(super) const REPORT_VARIABLES: &[&str] = &["OMPI_MCA_hwloc_base_report_bindings"];
+pub(super) const VARIABLES: [&[&str]; 6] = [
+    BIND_VARIABLES,
+    MAP_VARIABLES,
+    CPU_SET_VARIABLES,
+    THREAD_VARIABLES,
+    OVERSUBSCRIBE_VARIABLES,
+    REPORT_VARIABLES,
 ];
 const LEVELS: &str = "hwthread, core, l1cache, l2cache, l3cache, numa, socket";
 
@@ -35,6 +50,13 @@ pub(super) struct Settings {
 enum Bind {
     To(Span),
     Fixed(Policy),
+}
+
+impl Bind {
+    /// Whether a number of CPUs for each rank can go with it.
+    fn takes_width(&self) -> bool {
+        matches!(self, Self::To(span) if span.level <= Level::Core && span.count == 1)
+    }
 }
 
 #[derive(Default)]
@@ -63,16 +85,54 @@ fn level(word: &str) -> Option<Level> {
 }
 
 impl Settings {
-    pub(super) fn choose(&self, out: &mut Resolved) -> Result<Option<Choice>, SpellingError> {
-        let bind = self
-            .bind
-            .as_ref()
-            .map(|bind| parse_bind(bind, out))
-            .transpose()?;
-        let map = self
+    /// Parses the binding and the mapping, less what a variable says against a flag.
+    fn parse(&mut self, out: &mut Resolved) -> Result<(Option<Bind>, Map), SpellingError> {
+        if let Some(file) = &self.rankfile
+            && let Some(variable) = self.map.take_if(|map| !map.is_flag())
+        {
+            variable.loses_to(file, out);
+        }
+        let bind = self.bind.as_ref().map(|bind| parse_bind(bind, out));
+        let mut bind = bind.transpose()?;
+        let mut map = self
             .map
             .as_ref()
             .map_or(Ok(Map::default()), |map| parse_map(map, out))?;
+        let refuses_width = bind.as_ref().is_some_and(|bind| !bind.takes_width());
+
+        if let Some(variable) = self.map.as_ref().filter(|map| !map.is_flag()) {
+            out.across_hosts.mapping_variable = Some(variable.written.clone());
+            let binds_wider = self
+                .bind
+                .as_ref()
+                .filter(|bind| bind.is_flag() && refuses_width);
+            if let Some(flag) = self.width.as_ref().or(binds_wider)
+                && let Some(count) = map.width.take()
+            {
+                out.without_effect.push(format!(
+                    "PE={count} in {} has no effect, because {} decides",
+                    variable.written, flag.written
+                ));
+            }
+        }
+
+        let map_flag = |applies: bool| self.map.as_ref().filter(|map| applies && map.is_flag());
+        let lists = self
+            .rankfile
+            .as_ref()
+            .or(map_flag(map.file.is_some() || map.ordered));
+        let widens = self.width.as_ref().or(map_flag(map.width.is_some()));
+        if let Some(flag) = lists.or(widens.filter(|_| refuses_width))
+            && let Some(variable) = self.bind.take_if(|bind| !bind.is_flag())
+        {
+            variable.loses_to(flag, out);
+            (bind, self.hydra) = (None, false);
+        }
+        Ok((bind, map))
+    }
+
+    pub(super) fn choose(mut self, out: &mut Resolved) -> Result<Option<Choice>, SpellingError> {
+        let (bind, map) = self.parse(out)?;
         let ranked_by = self
             .rank
             .as_ref()
@@ -120,6 +180,16 @@ impl Settings {
             let (hosts, places) = rankfile::read(setting, path, cpu)?;
             out.across_hosts.hosts_by_rank = Some(hosts);
             fixed = Some(Policy::ByRank(places));
+            match self.bind.as_ref().zip(bind.as_ref()) {
+                Some((to, Bind::To(span))) if *span != cpu.into() => to.loses_to(setting, out),
+                Some((to, Bind::Fixed(policy))) if *policy != Policy::Auto => {
+                    out.without_effect.push(format!(
+                        "the slots in {} have no effect, because {} decides",
+                        setting.written, to.written
+                    ));
+                }
+                _ => {}
+            }
         }
         let bind = match (bind, fixed) {
             (Some(Bind::Fixed(policy)), _) if policy != Policy::Auto => Some(Bind::Fixed(policy)),
@@ -135,7 +205,18 @@ impl Settings {
             &self.width,
             &self.rankfile,
         ];
-        let choice = |policy| Ok(Some(Choice::new(policy, settings.map(Option::as_ref))));
+        // A flag that only spreads ranks over the hosts has no say in the binding.
+        let maps_inside =
+            map.by.is_some() || map.width.is_some() || map.ordered || map.file.is_some();
+        let says = [true, maps_inside, ranked_by.is_some(), true, true];
+        let mut binding = settings.iter().zip(says).filter(|(_, says)| *says);
+        let by_flag = binding.any(|(setting, _)| setting.as_ref().is_some_and(Setting::is_flag));
+        let choice = |policy| {
+            Ok(Some(Choice {
+                by_flag,
+                ..Choice::new(policy, settings.map(Option::as_ref))
+            }))
+        };
         let layout = |bind: Span| Layout {
             map: map
                 .by
@@ -147,33 +228,37 @@ impl Settings {
             ..Layout::new(bind)
         };
         let span = match (bind, width) {
-            // The count of ranks for each object still needs a layout, which binds to the host.
-            (Some(Bind::Fixed(Policy::Unbound)), _) if map.ranks_per_object.is_some() => {
+            (Some(Bind::Fixed(policy)), _) => {
+                let only_counts = policy == Policy::Unbound && map.ranks_per_object.is_some();
+                let cause = match &self.bind {
+                    Some(bind) if policy == Policy::Unbound => {
+                        format!("{} leaves ranks unbound", bind.written)
+                    }
+                    _ => "the CPUs are listed".into(),
+                };
+                let written = |setting: &Option<Setting>, is_idle: bool| {
+                    Some(setting.as_ref().filter(|_| is_idle)?.written.clone())
+                };
+                let maps_in_vain = map.by.is_some() && !only_counts;
+                let idle = [
+                    written(&self.map, maps_in_vain),
+                    map.width
+                        .filter(|_| !maps_in_vain && !map.ordered)
+                        .map(|count| format!("PE={count}")),
+                    written(&self.rank, ranked_by.is_some()),
+                    written(&self.width, true),
+                ];
+                let note = |setting| format!("{setting} has no effect, because {cause}");
+                out.without_effect
+                    .extend(idle.into_iter().flatten().map(note));
+                if !only_counts {
+                    return choice(policy);
+                }
+                // The count of ranks for each object still needs a layout.
                 Level::Host.into()
             }
-            (Some(Bind::Fixed(policy)), _) => {
-                let idle = [
-                    (&self.map, map.by.is_some()),
-                    (&self.rank, ranked_by.is_some()),
-                ];
-                let idle = idle
-                    .into_iter()
-                    .filter_map(|(setting, idle)| setting.as_ref().filter(|_| idle));
-                for setting in idle.chain(&self.width) {
-                    let cause = if policy == Policy::Unbound {
-                        "ranks are not bound"
-                    } else {
-                        "the CPUs are listed"
-                    };
-                    out.without_effect.push(format!(
-                        "{} has no effect, because {cause}",
-                        setting.written
-                    ));
-                }
-                return choice(policy);
-            }
             (Some(Bind::To(span)), None) => span,
-            (Some(Bind::To(span)), Some(count)) if span.level <= Level::Core && span.count == 1 => {
+            (Some(ref bind @ Bind::To(span)), Some(count)) if bind.takes_width() => {
                 Span { count, ..span }
             }
             (Some(Bind::To(_)), Some(count)) => {
@@ -278,13 +363,15 @@ fn parse_map(setting: &Setting, out: &mut Resolved) -> Result<Map, SpellingError
         match word.split_once('=').unwrap_or((word, "")) {
             ("pe", count) => map.width = Some(setting.count(count)?),
             ("span", "") => out.across_hosts.cyclic = true,
+            ("nolocal", "") => out.across_hosts.skip_this_host = true,
             ("oversubscribe", "") => out.request.oversubscribe = true,
             ("nooversubscribe", "") => never_refused(word, out),
             ("hwtcpus", "") => out.request.count_threads = true,
             ("corecpus", "") => out.request.count_threads = false,
             ("ordered", "") => map.ordered = true,
             _ => {
-                let forms = "PE=K, PE-LIST=CPUS, ORDERED, SPAN, OVERSUBSCRIBE, HWTCPUS, CORECPUS";
+                let forms =
+                    "PE=K, PE-LIST=CPUS, ORDERED, SPAN, NOLOCAL, OVERSUBSCRIBE, HWTCPUS, CORECPUS";
                 return Err(setting.expected(word, forms));
             }
         }

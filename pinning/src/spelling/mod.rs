@@ -60,7 +60,10 @@ pub struct AcrossHosts {
     pub ranks_per_host: Option<u32>,
     /// Each host takes its own [`crate::slots`], whatever its listed count: `ppr:K:socket`.
     pub host_decides: bool,
-
+    /// The host that launches gets no rank: `:NOLOCAL`.
+    pub skip_this_host: bool,
+    /// The variable, with its value, if no flag gave the mapping. A flag such as `-ppn` beats it.
+    pub mapping_variable: Option<String>,
     /// The host of each rank, from a rank file. `+nK` stands for the job's host number K.
     pub hosts_by_rank: Option<Vec<String>>,
 }
@@ -102,6 +105,18 @@ impl Setting {
         })
     }
 
+    /// No variable's name starts with a dash.
+    fn is_flag(&self) -> bool {
+        self.written.starts_with('-')
+    }
+
+    fn loses_to(&self, winner: &Self, out: &mut Resolved) {
+        out.without_effect.push(format!(
+            "{} has no effect, because {} decides",
+            self.written, winner.written
+        ));
+    }
+
     fn error(&self, cause: impl fmt::Display) -> SpellingError {
         SpellingError {
             setting: self.written.clone(),
@@ -136,18 +151,18 @@ impl Setting {
 struct Choice {
     policy: Policy,
     origin: String,
+    /// A flag had a say in the binding.
+    by_flag: bool,
 }
 
 impl Choice {
     fn new<'a>(policy: Policy, settings: impl IntoIterator<Item = Option<&'a Setting>>) -> Self {
-        let written: Vec<_> = settings
-            .into_iter()
-            .flatten()
-            .map(|s| s.written.as_str())
-            .collect();
+        let settings: Vec<_> = settings.into_iter().flatten().collect();
+        let written: Vec<_> = settings.iter().map(|it| it.written.as_str()).collect();
         Self {
             policy,
             origin: written.join(" "),
+            by_flag: settings.iter().any(|setting| setting.is_flag()),
         }
     }
 }
@@ -171,10 +186,22 @@ fn threads(count: u32, order: ThreadOrder) -> Layout {
 }
 
 impl Spelling {
+    /// Whether [`resolve`](Self::resolve) obeys this variable of Open MPI's.
+    pub fn obeys_parameter(variable: &str) -> bool {
+        mapping::VARIABLES
+            .iter()
+            .any(|names| names.contains(&variable))
+    }
+
     /// Reads the flags, and the variables in `env`. It opens the rank file, if one is named.
     pub fn resolve(&self, env: Env) -> Result<Resolved, SpellingError> {
         let mut out = Resolved::default();
-        out.request.count_threads = self.use_hwthread_cpus;
+        let is_on = |names| {
+            Setting::variable(names, env).map_or(Ok(false), |setting| intel::switch(&setting))
+        };
+        out.request.count_threads = self.use_hwthread_cpus || is_on(mapping::THREAD_VARIABLES)?;
+        out.request.oversubscribe = is_on(mapping::OVERSUBSCRIBE_VARIABLES)?;
+        out.request.describe = is_on(mapping::REPORT_VARIABLES)?;
         let flag_or = |name, value: &Option<String>, variables| {
             Setting::flag(name, value.as_ref()).or_else(|| Setting::variable(variables, env))
         };
@@ -185,7 +212,7 @@ impl Spelling {
             binding => (binding, None),
         };
         let bind =
-            old_bind.or_else(|| flag_or("--bind-to", &self.bind_to, &mapping::BIND_VARIABLES));
+            old_bind.or_else(|| flag_or("--bind-to", &self.bind_to, mapping::BIND_VARIABLES));
         let cpu_bind = flag_or("--cpu-bind", &self.cpu_bind, &["PALS_CPU_BIND"]);
         let mut depth = Setting::flag("--depth", self.depth);
         let mut width = Setting::flag("--cpus-per-proc", self.cpus_per_proc);
@@ -198,9 +225,9 @@ impl Spelling {
                 .as_ref()
                 .is_some_and(|bind| bind.written.starts_with("HYDRA_")),
             bind,
-            map: flag_or("--map-by", &self.map_by, &mapping::MAP_VARIABLES),
+            map: flag_or("--map-by", &self.map_by, mapping::MAP_VARIABLES),
             rank: Setting::flag("--rank-by", self.rank_by.as_ref()),
-            cpu_set: Setting::flag("--cpu-set", self.cpu_set.as_ref()),
+            cpu_set: flag_or("--cpu-set", &self.cpu_set, mapping::CPU_SET_VARIABLES),
             rankfile: Setting::flag(
                 "--rankfile",
                 self.rankfile.as_ref().map(|path| path.display()),
@@ -217,9 +244,8 @@ impl Spelling {
                 .flatten(),
             intel::choose(env, &mut out)?,
         ];
-        let is_flag =
-            |choice: &Choice| choice.origin.starts_with('-') || choice.origin.contains(" -");
-        let (flags, variables): (Vec<_>, Vec<_>) = choices.into_iter().flatten().partition(is_flag);
+        let choices = choices.into_iter().flatten();
+        let (flags, variables): (Vec<_>, Vec<_>) = choices.partition(|choice| choice.by_flag);
         if let [first, second, ..] = flags.as_slice()
             && first.policy != second.policy
         {

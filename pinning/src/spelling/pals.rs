@@ -39,6 +39,10 @@ pub(super) fn choose(
         }
     };
     if let Some(depth) = depth.filter(|_| count > 1) {
+        if depth.is_flag() && !bind.is_flag() {
+            bind.loses_to(&depth, out);
+            return Ok(Some(Choice::new(Policy::Layout(by_thread), [Some(&depth)])));
+        }
         out.without_effect.push(format!(
             "{} has no effect with {}",
             depth.written, bind.written

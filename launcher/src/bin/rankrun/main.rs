@@ -117,6 +117,9 @@ async fn dry_run(launch: &Launch, format: Format) -> io::Result<u8> {
         Ok(plan) => plan,
         Err(failure) => return Ok(complain(&failure, failure.code())),
     };
+    if let Some(notice) = launch.job.outside_allocation(&plan.placement) {
+        complain(notice, 0);
+    }
     let hosts = plan.placement.hosts.iter().zip(&plan.hosts);
     let hosts = hosts.filter_map(|(host, plan)| Some((host.name.as_str(), plan.as_ref()?)));
     if let Some(crowded) = rankrun::pinning::Crowded::gather(hosts) {

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::Args;
+use rankrun::pinning::Spelling;
 use rankrun::{Inherit, Job};
 
 use super::values::{self, ASSIGNMENT, Assignment, split_at_equals};
@@ -77,14 +78,18 @@ impl Flags {
                 assigned.push((variable, value.clone()));
             }
         }
-        for name in self.mca.iter().map(|(name, _)| name.to_string_lossy()) {
+        for (name, value) in &self.mca {
+            let name = name.to_string_lossy();
             let maps_or_binds = name.starts_with("rmaps") || name.starts_with("hwloc_");
-            let obeyed = ["_oversubscribe", "_binding_policy", "_mapping_policy"];
-            if maps_or_binds && !obeyed.iter().any(|end| name.ends_with(end)) {
-                notices.push(format!(
-                    "--mca {name} has no effect; use --map-by and --bind-to"
-                ));
-            }
+            let advice = match &*name {
+                "ras" => "-rmk user ignores the allocation",
+                "plm" if value == "isolated" => "list no other host, and add -rmk user",
+                _ if maps_or_binds && !Spelling::obeys_parameter(&format!("OMPI_MCA_{name}")) => {
+                    "use --map-by and --bind-to"
+                }
+                _ => continue,
+            };
+            notices.push(format!("--mca {name} has no effect; {advice}"));
         }
         let listed = self.mca(&["mca_base_env_list"]).unwrap_or_default();
         let listed = listed.split_terminator(';').map(OsStr::new);

@@ -38,6 +38,11 @@ const NOTICED: &[(&str, &str)] = &[
         "preload-binary preload-files= transfer",
         "the files must be on every host already",
     ),
+    (
+        "dapl DAPL ib IB mx MX ofi OFI psm PSM psm2 PSM2 rdma RDMA tmi TMI",
+        "choose the fabric with I_MPI_FABRICS and FI_PROVIDER",
+    ),
+    ("gpu-bind=", "see --gpus-per-rank"),
     ("enable-x", "pass -X to ssh with --launcher-args"),
     (
         "genvexcl= envexcl= unset-env=",
@@ -70,7 +75,8 @@ const NOTICED: &[(&str, &str)] = &[
          gpu-support= ilp64 index-argv-by-rank initial-errhandler= max-restarts= \
          memory-alloc-kinds= nameserver= ompi-server= output-proctable print-all-exitcodes profile \
          prot pset= report-child-jobs-separately report-pid= report-uri= runtime-options= \
-         set-cwd-to-session-dir soft= spawn-timeout= stream-buffering= tmpdir= xml xml-file=",
+         set-cwd-to-session-dir soft= spawn-timeout= stream-buffering= tmpdir= \
+         with-ft= xml xml-file=",
         "",
     ),
 ];

@@ -164,21 +164,16 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
     let mut notices = inert::notices(words);
     let environment: environment::Flags = table.read(Group::Environment, words)?;
     let assigned = environment.assigned(&mut notices);
-    let mut variables = Variables {
-        assigned: assigned.clone(),
-    };
-    if let [only] = parts {
-        variables.assigned.extend_from_slice(only.flags.assigned());
-    }
+    let (shared, own): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.command.is_empty());
+    let shared = shared.iter().flat_map(|part| part.flags.assigned());
+    let own: Vec<_> = own.iter().map(|part| part.flags.assigned()).collect();
+    let variables = Variables::new(shared.chain(&assigned).cloned().collect(), &own);
 
     let (mut job, hosts) = part::job(parts, &variables)?;
     for (name, value) in assigned {
         job.env(name, value);
     }
     environment.apply(&mut job);
-    table
-        .read::<placement::Flags>(Group::Placement, words)?
-        .apply(&mut job, hosts, &variables, &mut notices)?;
     table.read::<streams::Flags>(Group::Streams, words)?.apply(
         &mut job,
         &variables,
@@ -204,7 +199,14 @@ fn resolve(table: &mut Table, parts: &[Part], words: &[Word]) -> Result<Launch, 
     let mut pinning: pinning::Flags = table.read(Group::Pinning, words)?;
     let topology = pinning.topology.take();
     let dry_run = modes.dry_run || topology.is_some();
-    pinning.apply(&mut job, dry_run && !modes.json, &variables, &mut notices)?;
+    if modes.json && !dry_run {
+        return Err(UsageError("--json needs --dry-run or --topology".into()));
+    }
+    let across = pinning.apply(&mut job, dry_run && !modes.json, &variables, &mut notices)?;
+    table
+        .read::<placement::Flags>(Group::Placement, words)?
+        .apply(&mut job, hosts, across, &variables, &mut notices)?;
+    notices.extend(variables.notices());
     if watch.check && dry_run {
         return Err(UsageError(
             "--check visits the hosts, and so goes with neither --dry-run nor --topology".into(),

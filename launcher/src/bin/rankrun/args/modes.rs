@@ -12,7 +12,7 @@ pub(super) struct Flags {
     #[arg(long, visible_alias = "do-not-launch")]
     pub(super) dry_run: bool,
     /// With --dry-run, print JSON
-    #[arg(long, requires = "dry_run")]
+    #[arg(long)]
     pub(super) json: bool,
     /// Print each host's ranks, then run the job
     #[arg(long, visible_alias = "display-map")]

@@ -1,10 +1,12 @@
 //! The flags that bind ranks to CPUs, memory and GPUs. The library knows what their values mean.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use clap::Args;
 use rankrun::Job;
-use rankrun::hosts::{Entry, HostList};
+use rankrun::hosts::MAX_FILE_BYTES;
 use rankrun::pinning::{AcrossHosts, CpuSet, GpuFile, GpuRequest, Resolved, Spelling};
 
 use super::UsageError;
@@ -63,7 +65,7 @@ pub(super) struct Flags {
     #[arg(long, visible_alias = "membind", value_name = "HOW")]
     mem_bind: Option<String>,
     /// Give each rank this many GPUs, the nearest of those that the job was granted
-    #[arg(long, visible_alias = "gpus-per-proc", value_name = "N")]
+    #[arg(long, visible_alias = "gpus-per-proc", value_name = "N", value_parser = gpu_count)]
     gpus_per_rank: Option<u32>,
     /// Let ranks share GPUs when there are too few
     #[arg(long, requires = "gpus_per_rank")]
@@ -82,15 +84,23 @@ pub(super) struct Flags {
     pub(super) topology: Option<String>,
 }
 
+/// Hydra's `auto` is its default, which leaves the GPUs alone.
+fn gpu_count(text: &str) -> Result<u32, &'static str> {
+    match text {
+        _ if text.eq_ignore_ascii_case("auto") => Ok(0),
+        _ => text.parse().map_err(|_| "give a whole number, or auto"),
+    }
+}
+
 impl Flags {
-    /// Comes after the hosts are known. `draws` is for a dry run that will draw them.
+    /// Returns what the flags say about hosts. `draws` is for a dry run that will draw them.
     pub(super) fn apply(
         self,
         job: &mut Job,
         draws: bool,
         variables: &Variables,
         notices: &mut Vec<String>,
-    ) -> Result<(), UsageError> {
+    ) -> Result<AcrossHosts, UsageError> {
         let shorthand = |flags: &[(bool, &str)]| {
             flags
                 .iter()
@@ -142,7 +152,7 @@ impl Flags {
             });
         }
         job.pinning(request);
-        place(job, across_hosts)
+        Ok(across_hosts)
     }
 }
 
@@ -151,64 +161,15 @@ fn gpu_file(variables: &Variables) -> Result<Option<GpuFile>, UsageError> {
         return Ok(None);
     };
     let read = || -> Result<GpuFile, Box<dyn std::error::Error>> {
-        Ok(std::fs::read_to_string(&path)?.parse()?)
+        let mut text = String::new();
+        let size = File::open(&path)?
+            .take(MAX_FILE_BYTES + 1)
+            .read_to_string(&mut text)?;
+        if size as u64 > MAX_FILE_BYTES {
+            return Err(format!("the file is over {} MiB", MAX_FILE_BYTES >> 20).into());
+        }
+        Ok(text.parse()?)
     };
     let explain = |error| UsageError(format!("PBS_GPUFILE={}: {error}", path.display()));
     read().map(Some).map_err(explain)
-}
-
-/// Applies what the pinning flags say about hosts.
-fn place(job: &mut Job, across: AcrossHosts) -> Result<(), UsageError> {
-    if across == AcrossHosts::default() {
-        return Ok(());
-    }
-    let so_far = job.placement_request();
-    match (so_far.ranks_per_host, across.ranks_per_host) {
-        (Some(first), Some(second)) if first != second => {
-            return Err(UsageError(format!(
-                "the ranks on each host are given twice, as {first} and as {second}"
-            )));
-        }
-        (_, Some(ranks)) => _ = job.ranks_per_host(ranks),
-        (None, None) => _ = job.fill_hosts(across.host_decides),
-        (Some(_), None) => {}
-    }
-    job.cyclic(so_far.cyclic || across.cyclic);
-
-    let Some(names) = across.hosts_by_rank else {
-        return Ok(());
-    };
-    if so_far.ranks_per_host.is_some()
-        || so_far.cyclic
-        || so_far.parts.iter().any(|part| part.hosts.is_some())
-    {
-        return Err(UsageError("a rank file places every rank, so it does not go with -ppn, -rr or a program's own hosts".into()));
-    }
-    let known = so_far
-        .hosts()
-        .map_err(|error| UsageError(error.to_string()))?;
-    let entry = |name: &String| {
-        let name = match name
-            .strip_prefix("+n")
-            .and_then(|index| index.parse::<usize>().ok())
-        {
-            None => name,
-            Some(index) => known.get(index).map(|host| &host.name).ok_or_else(|| {
-                UsageError(format!(
-                    "the rank file names {name}, but the job's last host is +n{}",
-                    known.len() - 1
-                ))
-            })?,
-        };
-        let entry =
-            Entry::new(name).map_err(|error| UsageError(format!("the rank file: {error}")))?;
-        Ok(entry.with_slots(1))
-    };
-    job.hosts(
-        names
-            .iter()
-            .map(entry)
-            .collect::<Result<HostList, UsageError>>()?,
-    );
-    Ok(())
 }

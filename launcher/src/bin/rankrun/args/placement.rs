@@ -3,7 +3,9 @@
 
 use clap::Args;
 use rankrun::Job;
-use rankrun::hosts::{Allocation, HostList};
+use rankrun::hosts::{Allocation, Entry, HostList, fold};
+use rankrun::pinning::AcrossHosts;
+use rankrun::placement::Request;
 
 use super::values::{self, Variables};
 use super::{UsageError, part};
@@ -20,10 +22,10 @@ const HOST_FILES: &[&str] = &[
 #[group(skip)]
 #[command(next_help_heading = "Placement")]
 pub(super) struct Flags {
-    /// Ranks on each host, whatever its slots
+    /// Ranks on each host, whatever its slots; allcores or all for one a core or hardware thread
     #[arg(short = 'N', long, visible_aliases = ["perhost", "npernode", "grr"])]
-    #[arg(value_name = "N", value_parser = values::count)]
-    ppn: Option<u32>,
+    #[arg(value_name = "N", value_parser = per_host)]
+    ppn: Option<PerHost>,
     /// One rank on each host
     #[arg(long, conflicts_with = "ppn")]
     pernode: bool,
@@ -45,6 +47,21 @@ pub(super) struct Flags {
 }
 
 #[derive(Clone, Copy)]
+enum PerHost {
+    Ranks(u32),
+    Cores,
+    Threads,
+}
+
+fn per_host(text: &str) -> Result<PerHost, String> {
+    match text {
+        "allcores" => Ok(PerHost::Cores),
+        "all" => Ok(PerHost::Threads),
+        _ => values::count(text).map(PerHost::Ranks),
+    }
+}
+
+#[derive(Clone, Copy)]
 enum Universe {
     Size(u32),
     Default,
@@ -62,6 +79,7 @@ impl Flags {
         self,
         job: &mut Job,
         hosts: Option<HostList>,
+        across: AcrossHosts,
         variables: &Variables,
         notices: &mut Vec<String>,
     ) -> Result<(), UsageError> {
@@ -84,17 +102,19 @@ impl Flags {
         if let Some(hosts) = part::host_list("--exclude", &self.exclude)? {
             job.exclude(hosts);
         }
-        job.cyclic(self.rr).skip_this_host(self.nolocal);
-
-        let flag = self.ppn.or(self.pernode.then_some(1));
-        let per_host = |text: &str| match text {
-            "all" | "allcores" => Ok(None),
-            _ => values::count(text).map(Some),
-        };
-        match variables.unless(flag.map(Some), &["I_MPI_PERHOST", "PALS_PPN"], per_host)? {
-            Some(Some(ranks)) => _ = job.ranks_per_host(ranks),
-            Some(None) => notices.push("I_MPI_PERHOST has no effect unless it is a number".into()),
-            None => {}
+        job.cyclic(self.rr || across.cyclic)
+            .skip_this_host(self.nolocal || across.skip_this_host);
+        let flag = self.ppn.or(self.pernode.then_some(PerHost::Ranks(1)));
+        set_ranks_per_host(job, flag, &across, variables, notices)?;
+        if let Some(names) = &across.hosts_by_rank {
+            follow_rank_file(job, names)?;
+        }
+        // Inside a pool, the hosts are not known yet.
+        if !self.exclude.is_empty() && !crate::pool::is_inside() {
+            let strangers = fold(job.placement_request().excluded_in_vain());
+            if !strangers.is_empty() {
+                notices.push(format!("--exclude {strangers} matches no host of the job"));
+            }
         }
         if let Some(Universe::Size(size)) =
             variables.unless(self.usize, &["MPIEXEC_UNIVERSE_SIZE"], universe)?
@@ -103,4 +123,131 @@ impl Flags {
         }
         Ok(())
     }
+}
+
+/// Obeys the first of `-ppn`, a mapping's count or rank file, and the variables for `-ppn`.
+fn set_ranks_per_host(
+    job: &mut Job,
+    flag: Option<PerHost>,
+    across: &AcrossHosts,
+    variables: &Variables,
+    notices: &mut Vec<String>,
+) -> Result<(), UsageError> {
+    const NAMES: &[&str] = &["I_MPI_PERHOST", "PALS_PPN"];
+    let is_mapped =
+        across.ranks_per_host.is_some() || across.host_decides || across.hosts_by_rank.is_some();
+    match (flag, across.ranks_per_host) {
+        (Some(PerHost::Ranks(typed)), Some(mapped)) if typed == mapped => {}
+        (Some(_), Some(mapped)) => match &across.mapping_variable {
+            Some(variable) => notices.push(format!(
+                "the count in {variable} has no effect, because -ppn decides"
+            )),
+            None => {
+                return Err(UsageError(format!(
+                    "-ppn contradicts --map-by ppr:{mapped}:node; give only one of them"
+                )));
+            }
+        },
+        _ => {}
+    }
+    let mut chosen = flag.or(across.ranks_per_host.map(PerHost::Ranks));
+    if flag.is_none()
+        && let Some((name, _)) = variables.first(NAMES)
+    {
+        match variables.unless(None, NAMES, per_host)? {
+            Some(PerHost::Ranks(ranks)) if across.ranks_per_host == Some(ranks) => {}
+            _ if is_mapped => notices.push(format!(
+                "{name} has no effect, because the mapping or rank file decides"
+            )),
+            // Intel's default, which there too gives way to a scheduler's counts.
+            Some(PerHost::Cores | PerHost::Threads) => {
+                notices.push(format!("{name} has no effect unless it is a number"))
+            }
+            ranks => chosen = ranks,
+        }
+    }
+    match chosen {
+        Some(PerHost::Ranks(ranks)) => job.ranks_per_host(ranks),
+        Some(PerHost::Cores) => job.fill_hosts(true),
+        Some(PerHost::Threads) => {
+            let mut request = job.pinning_request().clone();
+            request.count_threads = true;
+            job.pinning(request).fill_hosts(true)
+        }
+        None => job.fill_hosts(across.host_decides),
+    };
+    Ok(())
+}
+
+/// Puts each rank on the host that `names` has for it, and refuses whatever would move one.
+fn follow_rank_file(job: &mut Job, names: &[String]) -> Result<(), UsageError> {
+    let wanted = job.placement_request();
+    if wanted.ranks_per_host.is_some()
+        || wanted.fill_hosts
+        || wanted.cyclic
+        || wanted.parts.iter().any(|part| part.hosts.is_some())
+    {
+        return Err(UsageError("a rank file places every rank, so it does not go with -ppn, -rr, --map-by node or ppr, or a program's own hosts".into()));
+    }
+    let ranks = wanted
+        .parts
+        .iter()
+        .map(|part| part.ranks.unwrap_or(1) as usize);
+    let ranks: usize = ranks.sum();
+    if ranks > names.len() {
+        return Err(UsageError(format!(
+            "the job has {ranks} ranks, but no line of the rank file places rank {}",
+            names.len()
+        )));
+    }
+
+    let hosts_of = |request: &Request| {
+        request
+            .hosts()
+            .map_err(|error| UsageError(error.to_string()))
+    };
+    let is_relative = names.iter().any(|name| name.starts_with("+n"));
+    let known = if is_relative {
+        hosts_of(&wanted)?
+    } else {
+        Vec::new()
+    };
+    let entry = |name: &String| {
+        let name = match name
+            .strip_prefix("+n")
+            .and_then(|index| index.parse::<usize>().ok())
+        {
+            None => name,
+            Some(index) => known.get(index).map(|host| &host.name).ok_or_else(|| {
+                UsageError(format!(
+                    "the rank file names {name}, but the job's last host is +n{}",
+                    known.len() - 1
+                ))
+            })?,
+        };
+        let entry =
+            Entry::new(name).map_err(|error| UsageError(format!("the rank file: {error}")))?;
+        Ok(entry.with_slots(1))
+    };
+    job.hosts(
+        names
+            .iter()
+            .map(entry)
+            .collect::<Result<HostList, UsageError>>()?,
+    );
+
+    if wanted.skip_this_host || !wanted.exclude.is_empty() {
+        let mut request = job.placement_request();
+        let kept = hosts_of(&request)?;
+        (request.exclude, request.skip_this_host) = Default::default();
+        // Both lists have the same order, so the first to differ is left out.
+        let mut all = hosts_of(&request)?.into_iter().enumerate();
+        if let Some((_, host)) = all.find(|(index, host)| kept.get(*index) != Some(host)) {
+            return Err(UsageError(format!(
+                "the rank file places ranks on {}, which is to be left out",
+                host.name
+            )));
+        }
+    }
+    Ok(())
 }

@@ -6,7 +6,6 @@
 
 use std::ffi::OsString;
 
-use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use super::{
@@ -132,20 +131,25 @@ pub(super) fn whole() -> Command {
         .fold(empty(), |command, (_, add_flags)| add_flags(command))
 }
 
-/// The known name that is most like `name`, if any comes close.
+/// The name of a flag with an effect that is most like `name`, if any comes close.
 pub(super) fn most_like(name: &str) -> Option<String> {
-    let error = whole()
-        .try_get_matches_from([format!("--{}", name.to_lowercase())])
-        .err();
-    match error
-        .as_ref()
-        .and_then(|error| error.get(ContextKind::SuggestedArg))
-    {
-        Some(ContextValue::String(flag)) => Some(flag.trim_start_matches('-').to_owned()),
-        _ => Table::default()
-            .find(&name.to_lowercase())
-            .map(|_| name.to_lowercase()),
-    }
+    const CLOSE: f64 = 0.85;
+    let name = name.to_lowercase();
+    let effective = GROUPS.iter().filter(|(group, _)| *group != Group::Inert);
+    let command = effective.fold(empty(), |command, (_, add_flags)| add_flags(command));
+    let names = command.get_arguments().flat_map(|arg| {
+        let long = arg
+            .get_long()
+            .into_iter()
+            .chain(arg.get_all_aliases().unwrap_or_default());
+        long.map(String::from)
+            .chain(arg.get_short().map(String::from))
+    });
+    names
+        .map(|known| (strsim::jaro_winkler(&name, &known), known))
+        .filter(|(likeness, _)| *likeness >= CLOSE)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, known)| known)
 }
 
 #[cfg(test)]

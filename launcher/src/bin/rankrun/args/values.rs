@@ -1,5 +1,7 @@
 //! The kinds of value that several flags take, and the variables that stand in for flags.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
@@ -63,11 +65,53 @@ pub(super) fn shell_words(text: &str) -> Result<Vec<String>, &'static str> {
 #[derive(Default)]
 pub(super) struct Variables {
     pub(super) assigned: Vec<Assignment>,
+    /// The names that `-env` sets for some programs only, or to different values.
+    uneven: Vec<OsString>,
+    /// Those of them that were looked up.
+    missed: RefCell<BTreeSet<String>>,
 }
 
 impl Variables {
+    /// Adds to the job's variables those that every one of `programs` sets alike.
+    pub(super) fn new(assigned: Vec<Assignment>, programs: &[&[Assignment]]) -> Self {
+        let mut variables = Self {
+            assigned,
+            ..Self::default()
+        };
+        let mut names: Vec<_> = programs
+            .iter()
+            .copied()
+            .flatten()
+            .map(|(name, _)| name)
+            .collect();
+        names.sort_unstable();
+        names.dedup();
+        for name in names {
+            let mut settings = programs
+                .iter()
+                .map(|own| own.iter().rfind(|(set, _)| set == name));
+            match settings.next().flatten() {
+                Some(first) if settings.all(|other| other == Some(first)) => {
+                    variables.assigned.push(first.clone());
+                }
+                _ => variables.uneven.push(name.clone()),
+            }
+        }
+        variables
+    }
+
+    /// A notice for each setting that was read for the whole job while a program has its own.
+    pub(super) fn notices(self) -> impl Iterator<Item = String> {
+        self.missed.into_inner().into_iter().map(|name| {
+            format!("-env {name} has no effect on rankrun, which takes one value for the whole job; use -genv")
+        })
+    }
+
     /// A variable that is set and not empty.
     pub(super) fn get(&self, name: &str) -> Option<OsString> {
+        if self.uneven.iter().any(|uneven| uneven == name) {
+            self.missed.borrow_mut().insert(name.into());
+        }
         let assigned = self.assigned.iter().rfind(|(assigned, _)| assigned == name);
         let value = assigned
             .map(|(_, value)| value.clone())

@@ -41,6 +41,9 @@ pub(super) fn split(
             reads_flags = false;
         } else if reads_flags && is_flag(&word) {
             let (flag, repeats) = flag(table, &word, &mut typed)?;
+            if flag.0 != Group::Part && !repeats {
+                refuse_second_value(job, &flag.1)?;
+            }
             let flags = if flag.0 == Group::Part {
                 &mut section.flags
             } else {
@@ -57,6 +60,24 @@ pub(super) fn split(
     }
     sections.push(section);
     Ok(sections)
+}
+
+/// Other launchers let each program have its own `-ppn` or `--depth`.
+fn refuse_second_value(job: &[Word], word: &OsStr) -> Result<(), UsageError> {
+    let (name, Some(second)) = split_at_equals(word) else {
+        return Ok(());
+    };
+    let earlier = job.iter().map(|(_, word)| split_at_equals(word));
+    let mut values = earlier.filter_map(|(earlier, value)| value.filter(|_| earlier == name));
+    match values.find(|first| *first != second) {
+        Some(first) => Err(UsageError(format!(
+            "{} holds for the whole job, and is given as {} and as {}",
+            name.display(),
+            first.display(),
+            second.display()
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// The flags whose number may follow without a space, as in `-n4`.
@@ -78,8 +99,10 @@ fn flag(
     let (spelling, mut attached) = split_at_equals(word);
     let spelling = spelling.to_string_lossy();
     let mut name = match &*spelling {
-        // The one pair that differs: `-env` is Hydra's, for one program, and `--env` is PALS's.
+        // Two pairs differ. `-env` is Hydra's, for one program, and `--env` is PALS's.
         "--env" => "genv",
+        // `-check` is Intel's, and runs the job, while `--check` only visits the hosts.
+        "-check" => "check_mpi",
         other => other
             .strip_prefix("--")
             .or(other.strip_prefix('-'))
@@ -143,7 +166,7 @@ fn unknown(spelling: &str) -> UsageError {
     let advice = if name.contains(LONG_DASHES) {
         "it has a typographic dash where '-' belongs".to_owned()
     } else if let Some(known) = table::most_like(name) {
-        let dashes = if spelling.starts_with("--") {
+        let dashes = if spelling.starts_with("--") || known == "check" {
             "--"
         } else {
             "-"

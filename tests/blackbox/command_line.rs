@@ -296,6 +296,7 @@ fn the_remote_shell_and_its_arguments_are_chosen_in_every_dialect() {
         "remote",
         r#"printf '<%s>' "$@" > "$HOME/words"; exec sh -c "${@: -1}""#,
     );
+    std::os::unix::fs::symlink(bed.bin().join("remote"), bed.dir().join("shell")).unwrap();
     let launched = |run: Finished| {
         run.success().prints("ran\n");
         let words = bed.read(bed.home().join("words"));
@@ -310,6 +311,7 @@ fn the_remote_shell_and_its_arguments_are_chosen_in_every_dialect() {
     for flags in [
         r#"-launcher ssh -launcher-exec remote --launcher-args "-p '2 2'""#,
         r#"-bootstrap ssh -bootstrap-exec remote -bootstrap-exec-args "-p '2 2'""#,
+        r#"-r ./shell --launcher-args "-p '2 2'""#,
         r#"--mca plm rsh --mca plm_rsh_agent "remote -p : rsh" --mca plm_rsh_args "'2 2'""#,
     ] {
         launched(job(flags).env("HYDRA_LAUNCHER", "fork").run());
@@ -327,6 +329,18 @@ fn the_remote_shell_and_its_arguments_are_chosen_in_every_dialect() {
         let run = run.env(name, "ssh").env(format!("{name}_EXEC"), "remote");
         launched(run.env(format!("{name}_{arguments}"), "-p '2 2'").run());
     }
+}
+
+#[test]
+fn a_sites_launcher_that_rankrun_lacks_stops_no_job() {
+    let bed = Testbed::local();
+    let run = bed
+        .rankrun("-n 1 echo ran")
+        .env("I_MPI_HYDRA_BOOTSTRAP", "pdsh");
+    run.run()
+        .status(0)
+        .prints("ran\n")
+        .says_once(["pdsh has no effect"]);
 }
 
 #[test]

@@ -43,6 +43,9 @@ const PORT_RANGES: &[&str] = &[
     "MPIR_CVAR_CH3_PORT_RANGE",
 ];
 
+/// Launchers of Hydra's that rankrun lacks. A site may name one in every user's environment.
+const LACKING: [&str; 2] = ["pdsh", "ll"];
+
 /// Slurm puts this `srun` flag into every job's [`ARGUMENTS`], whichever launcher the user picks.
 const SLURMS_OWN: &str = "--external-launcher";
 
@@ -136,7 +139,22 @@ impl Choice {
         Ok(choice)
     }
 
-    fn from_hydra(variables: &Variables, is_overridden: bool) -> Result<Self, UsageError> {
+    fn from_hydra(
+        variables: &Variables,
+        is_overridden: bool,
+        notices: &mut Vec<String>,
+    ) -> Result<Self, UsageError> {
+        if let Some((name, value)) = variables.first(NAMES)
+            && LACKING.iter().any(|lacking| value == *lacking)
+        {
+            if !is_overridden {
+                notices.push(format!(
+                    "{name}={} has no effect: rankrun has no such launcher",
+                    value.display()
+                ));
+            }
+            return Ok(Self::default());
+        }
         let mut arguments = Vec::new();
         for name in ARGUMENTS {
             if arguments.is_empty() {
@@ -192,14 +210,21 @@ impl Flags {
     ) -> Result<Launcher, UsageError> {
         let arguments = values::shell_words(&self.launcher_args.unwrap_or_default());
         let arguments = arguments.map_err(|why| UsageError(format!("--launcher-args: {why}")))?;
-        let typed = Choice {
-            bootstrap: self.launcher.as_deref().map(bootstrap).transpose()?,
-            program: self.launcher_exec,
+        // Intel's `-r` takes a remote shell's path too.
+        let mut name = self.launcher;
+        let shell = name.take_if(|name| name.contains('/')).map(PathBuf::from);
+        let names_a_shell = shell.is_some();
+        let mut typed = Choice {
+            bootstrap: name.as_deref().map(bootstrap).transpose()?,
+            program: self.launcher_exec.or(shell),
             arguments: arguments.into_iter().map(Into::into).collect(),
         };
+        if names_a_shell {
+            typed.bootstrap = typed.meant().or(Some(Bootstrap::Ssh));
+        }
         let stronger = typed.or(Choice::from_open_mpi(variables)?);
         let is_named = stronger.bootstrap.is_some();
-        let choice = stronger.or(Choice::from_hydra(variables, is_named)?);
+        let choice = stronger.or(Choice::from_hydra(variables, is_named, notices)?);
         let in_slurm = variables.first(&["SLURM_JOB_ID"]).is_some();
         let chosen = match choice.bootstrap {
             // Slurm names itself in Hydra's variables, which is no reason to give up falling back.

@@ -243,3 +243,16 @@ mod multi_host {
         Some(())
     }
 }
+
+#[test]
+fn ranks_of_two_mpi_families_are_told_apart() {
+    let bed = Testbed::local();
+    let Some(hello) = bed.compile(Mpi::OpenMpi4, "hello.c") else {
+        return;
+    };
+    let done = bed
+        .rankrun(&format!("-n 1 {hello} : -n 1 rank init fence"))
+        .run();
+    done.status(1)
+        .says(["rank 0 has loaded Open MPI and rank 1"]);
+}

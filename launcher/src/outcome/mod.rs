@@ -104,6 +104,13 @@ pub enum Failure {
         /// The words that it gave.
         message: Option<String>,
     },
+    /// The ranks have loaded MPI libraries of two families, which cannot talk to each other.
+    MixedLibraries {
+        /// A rank that uses PMI.
+        pmi: u32,
+        /// A rank that uses PMIx.
+        pmix: u32,
+    },
     /// A signal asked the job to end.
     Signalled {
         /// The signal's number.
@@ -156,6 +163,7 @@ impl Failure {
             Self::Aborted { code: 0, .. } => 0,
             Self::Aborted { code, .. } => (*code as u8).max(1),
             Self::Signalled { signal, .. } => killed_by(*signal),
+            Self::MixedLibraries { .. } => 1,
             Self::TimeLimit(_) => 124,
             Self::Cancelled => killed_by(libc::SIGKILL),
             Self::BrokenPipe(_) => killed_by(libc::SIGPIPE),

@@ -110,6 +110,10 @@ impl Display for Failure {
                 "ending the job at its time limit of {} s",
                 limit.as_secs_f64()
             ),
+            Self::MixedLibraries { pmi, pmix } => write!(
+                f,
+                "rank {pmix} has loaded Open MPI and rank {pmi} a library of MPICH's family; all ranks need the same MPI"
+            ),
             Self::Cancelled => f.write_str("the job was cancelled"),
             Self::BrokenPipe(stream) => {
                 write!(f, "the reader of the job's {} has gone", stream.name())

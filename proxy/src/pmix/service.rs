@@ -220,6 +220,7 @@ impl Process {
             .envs(client.variables.iter().map(|(name, value)| (name, value)))
             // The ranks were told so. The other stores are files named after the namespace.
             .env("PMIX_MCA_gds", "hash")
+            .env("PMIX_MCA_psec", "native")
             // The launcher must see a fence end, even on one host, to know that start-up is over.
             .env("PMIX_MCA_pmix_server_fence_localonly_opt", "0")
             .stdin(OwnedFd::from(theirs))

@@ -135,6 +135,9 @@ impl World {
             ("PMIX_SERVER_URI3", &address),
             ("PMIX_GDS_MODULE", "hash"),
             ("PMIX_SECURITY_MODE", "native"),
+            // A site's choice of other plugins would leave the client without these.
+            ("PMIX_MCA_gds", "hash"),
+            ("PMIX_MCA_psec", "native"),
             ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC"),
             // Open MPI 4 takes this from nowhere else.
             ("OMPI_UNIVERSE_SIZE", &self.universe_size.to_string()),
@@ -316,6 +319,8 @@ fn defaults(service: &Service, spec: &JobSpec, host: u32, oversubscribed: bool) 
     let needed = [
         ("MPIR_CVAR_PMI_VERSION", "1"),
         ("OMPI_MCA_schizo", "^orte,slurm"),
+        // It would also bind the ranks that were left unbound on purpose.
+        ("OMPI_MCA_orte_bound_at_launch", "1"),
     ];
     let sharing = oversubscribed.then_some(("OMPI_MCA_mpi_oversubscribe", "1"));
     let mut variables: Variables = needed.into_iter().chain(sharing).map(variable).collect();

@@ -95,6 +95,8 @@ struct Job {
     /// When to give up on processes that were killed.
     kill_deadline: Option<Instant>,
     had_trouble: bool,
+    /// By protocol.
+    announced: [bool; 2],
 }
 
 impl Job {
@@ -188,6 +190,7 @@ impl Job {
             look_pause: LOOK_PAUSES.0,
             kill_deadline: None,
             had_trouble: false,
+            announced: [false; 2],
             lookout: Lookout::new(reporter.clone()),
             reporter,
             roster,

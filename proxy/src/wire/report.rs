@@ -34,8 +34,9 @@ pub enum Report {
     StdinClosed(HostId),
     /// A rank has begun to use PMI.
     UsesPmi,
-    /// The ranks use PMIx. Their `Waiting` only says that they are in init.
-    UsesPmix,
+    /// A host's first use of a protocol. It names the rank, unless that has run another MPI
+    /// program before.
+    Speaks(Protocol, Option<u32>),
     /// Something from this host's PMIx server.
     Pmix(HostId, Box<crate::pmix::Upward>),
     /// A rank has entered the next fence.
@@ -97,4 +98,13 @@ pub struct RankEnd {
     pub phase: Phase,
     /// What it used.
     pub usage: Usage,
+}
+
+/// How an MPI library talks to its launcher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Protocol {
+    /// PMI-1 or PMI-2, as MPICH and its kin do.
+    Pmi = 0,
+    /// PMIx, as Open MPI does.
+    Pmix = 1,
 }

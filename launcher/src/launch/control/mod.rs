@@ -294,7 +294,11 @@ impl Control {
                 let missed = world.first_failed_early.take();
                 self.fail_for(missed, now);
             }
-            Report::UsesPmix => world.uses_pmix = true,
+            Report::Speaks(protocol, rank) => {
+                if let Err(failure) = world.note_protocol(protocol, rank) {
+                    self.fail(failure, now);
+                }
+            }
             Report::Waiting => {
                 world.is_waiting = true;
                 let missed = world.first_failed_early.take().or(world.first_gone.take());

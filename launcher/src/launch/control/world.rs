@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rankrun_proxy::wire::{HostId, JobSpec, Phase, Status};
+use rankrun_proxy::wire::{HostId, JobSpec, Phase, Protocol, Status};
 
 use super::bindings::Bindings;
 use crate::{Failure, RankExit};
@@ -17,7 +17,9 @@ pub(super) struct World {
     pub(super) hosts: HashMap<HostId, Arc<str>>,
     pub(super) bindings: Bindings,
     pub(super) uses_pmi: bool,
-    pub(super) uses_pmix: bool,
+    uses_pmix: bool,
+    /// By protocol, a rank that opened with it.
+    speakers: [Option<u32>; 2],
     /// Whether some rank is in the next fence.
     pub(super) is_waiting: bool,
     pub(super) fence: Vec<Bytes>,
@@ -54,6 +56,7 @@ impl World {
             bindings: Bindings::default(),
             uses_pmi: is_spawned,
             uses_pmix: false,
+            speakers: [None; 2],
             is_waiting: is_spawned,
             fence: Vec::new(),
             fence_bytes: 0,
@@ -67,6 +70,21 @@ impl World {
 
     pub(super) fn host_name(&self, host: HostId) -> Arc<str> {
         self.hosts.get(&host).cloned().unwrap_or_default()
+    }
+
+    /// Ranks of two families of MPI would wait for each other for ever.
+    pub(super) fn note_protocol(
+        &mut self,
+        protocol: Protocol,
+        rank: Option<u32>,
+    ) -> Result<(), Failure> {
+        self.uses_pmix |= protocol == Protocol::Pmix;
+        let speaker = &mut self.speakers[protocol as usize];
+        *speaker = speaker.or(rank);
+        match self.speakers {
+            [Some(pmi), Some(pmix)] => Err(Failure::MixedLibraries { pmi, pmix }),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn judge(&mut self, exit: &RankExit, abort_on_failure: Option<bool>) -> Verdict {

@@ -9,7 +9,7 @@ use super::Job;
 use crate::pmix;
 use crate::ranks::roster::Roster;
 use crate::ranks::topology;
-use crate::wire::{FencePiece, Phase, Report, Trouble};
+use crate::wire::{FencePiece, Phase, Protocol, Report, Trouble};
 
 /// For each rank, the CPUs that it is bound to, if any.
 pub(super) fn cpus(roster: &Roster, plan: &HostPlan) -> Vec<Vec<u32>> {
@@ -38,6 +38,9 @@ impl Job {
 
     pub(super) fn pass_on_pmi_events(&mut self) {
         while let Some(event) = self.pmi.server.poll_event() {
+            if let Event::Init { rank } = event {
+                self.announce(Protocol::Pmi, rank);
+            }
             self.handle_pmi_event(event);
         }
         self.pmi.transmit();
@@ -47,8 +50,8 @@ impl Job {
         match event {
             // libpmix keeps quiet until all local ranks are in a fence, but init always leads to one.
             pmix::Event::FirstInit(rank) => {
+                self.announce(Protocol::Pmix, rank);
                 self.handle_pmi_event(Event::Init { rank });
-                self.reporter.send(Report::UsesPmix);
                 self.reporter.send(Report::Waiting);
             }
             pmix::Event::Pmi(event) => self.handle_pmi_event(event),
@@ -122,6 +125,18 @@ impl Job {
                     request,
                 });
             }
+        }
+    }
+
+    /// Tells the launcher which protocols are in use here, and by whom first.
+    fn announce(&mut self, protocol: Protocol, rank: u32) {
+        if !std::mem::replace(&mut self.announced[protocol as usize], true) {
+            let is_first_program = self
+                .roster
+                .find(rank)
+                .is_some_and(|rank| rank.phase == Phase::BeforeInit);
+            self.reporter
+                .send(Report::Speaks(protocol, is_first_program.then_some(rank)));
         }
     }
 

@@ -31,5 +31,10 @@ fn main() {
     assert!(status.success(), "objcopy failed on {}", archive.display());
     // hwlocality asks for `-ludev` too. The real one would tie the binary to this machine's glibc.
     fs::write(Path::new(&out).join("libudev.a"), "!<arch>\n").expect("OUT_DIR is writable");
+    // zig's linker takes nothing but a `.so` for a `-l`, so these point it at the archives.
+    for name in ["libhwloc", "libudev"] {
+        let script = Path::new(&out).join(format!("{name}.so"));
+        fs::write(script, format!("INPUT({name}.a)\n")).expect("OUT_DIR is writable");
+    }
     println!("cargo::rustc-link-search=native={out}");
 }

@@ -1,6 +1,8 @@
 //! The `rankrun` command: a client of the library, which turns its events into messages.
+#![cfg_attr(not(test), no_main)]
 
 mod args;
+mod entry;
 mod events;
 mod narrator;
 mod picture;
@@ -12,7 +14,6 @@ mod status;
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use rankrun::{BAD_USAGE, Event, Failure, LocalProxy, OWN_FAILURE, Outcome, RunningJob, Sink};
@@ -27,13 +28,18 @@ use self::singleton::Singleton;
 /// How long the last messages wait for a standard error that nobody reads.
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(1);
 
-fn main() -> ExitCode {
+#[allow(unsafe_code)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> ! {
+    entry::prepare();
+    std::process::exit(command().into())
+}
+
+fn command() -> u8 {
     rankrun::serve_if_proxy();
     let mut words: Vec<_> = std::env::args_os().skip(1).collect();
     if let Some(result) = singleton::stand_in(&words) {
-        return result
-            .map_or_else(|error| complain(error, OWN_FAILURE), |()| 0)
-            .into();
+        return result.map_or_else(|error| complain(error, OWN_FAILURE), |()| 0);
     }
     let singleton = Singleton::adopt(&mut words);
     // This host's proxy gets ready on another core while the command line is read.
@@ -53,11 +59,11 @@ fn main() -> ExitCode {
     if let Some(singleton) = singleton.filter(|_| !matches!(result, Ok(0))) {
         singleton.end();
     }
-    ExitCode::from(match result {
+    match result {
         Ok(code) => code,
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => 0,
         Err(error) => complain(rankrun_proxy::terms::describe(&error), OWN_FAILURE),
-    })
+    }
 }
 
 fn message(text: impl Display) -> String {

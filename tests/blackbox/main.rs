@@ -21,6 +21,7 @@ mod placement;
 mod pmix;
 mod pool;
 mod proxies;
+mod scale;
 mod schedulers;
 mod signals;
 mod streams;

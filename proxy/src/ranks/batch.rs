@@ -33,6 +33,8 @@ const RANKS_PER_THREAD: usize = 4;
 
 /// What becomes of the ranks. A quick rank's exit can come before its start.
 pub(super) enum Fate {
+    /// The programs and directories have been looked for. This comes once for each batch.
+    Searched(Option<Trouble>),
     Started(usize, Pid, Ends),
     Exited(usize, Status, Usage),
     /// This many ranks will not start.
@@ -148,6 +150,10 @@ impl Batch {
     }
 
     fn work(&self, thread: usize) {
+        if thread == 0 {
+            // Also if the job is called off meanwhile, so that every host that lacks it is named.
+            self.fates.post(Fate::Searched(self.images().err()));
+        }
         loop {
             let index = self.next.fetch_add(1, Ordering::Relaxed);
             if index >= self.roster.ranks.len() {
@@ -161,12 +167,13 @@ impl Batch {
     }
 
     /// Finds every program and directory, so that no rank starts here if one is missing.
-    fn find_images(&self) -> Result<Vec<Option<Image>>, Trouble> {
+    fn images(&self) -> Result<&[Option<Image>], Trouble> {
         let programs = self.spec.programs.iter().zip(&self.outfit.environments);
         let image = |(program, env): (_, &Option<Variables>)| {
             env.as_ref().map(|env| self.image(program, env)).transpose()
         };
-        programs.map(image).collect()
+        let images = self.images.get_or_init(|| programs.map(image).collect());
+        images.as_deref().map_err(Trouble::clone)
     }
 
     fn image(&self, program: &ProgramSpec, env: &Variables) -> Result<Image, Trouble> {
@@ -176,6 +183,10 @@ impl Batch {
             .map(open_directory)
             .transpose()?;
         let path = locate(program, env)?;
+        access(&path, AccessFlags::X_OK).map_err(|errno| Trouble::NotExecutable {
+            program: program.name.clone().into(),
+            error: errno.desc().into(),
+        })?;
 
         let own = self.rank_variables(0);
         let ours = own.iter().chain(&self.outfit.variables);
@@ -227,12 +238,7 @@ impl Batch {
 
     fn start_rank(&self, index: usize, loading: &AtomicI32) -> Result<(Pid, Ends), Trouble> {
         let rank = self.roster.ranks[index];
-        let images = self.images.get_or_init(|| self.find_images());
-        let Some(Some(image)) = images
-            .as_ref()
-            .map_err(Trouble::clone)?
-            .get(rank.program as usize)
-        else {
+        let Some(Some(image)) = self.images()?.get(rank.program as usize) else {
             return Err(Trouble::system("start a rank", Errno::EINVAL));
         };
         let streams = self.streams(rank.number);

@@ -4,6 +4,7 @@
 //! come, so every job ends. Its exit status is that of its first failure.
 
 mod bindings;
+mod ending;
 mod watch;
 mod world;
 
@@ -11,20 +12,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankrun_proxy::wire::{
-    Clue, Ending, FencePiece, HostId, JobSpec, Order, RankEnd, Report, Status, Task, WaitFor,
-};
+use rankrun_proxy::wire::{Clue, Ending, FencePiece, HostId, JobSpec, Order, Report, Task};
 
 use self::watch::Watch;
 pub use self::world::MAX_FENCE_BYTES;
-use self::world::{Verdict, World};
+use self::world::World;
 use crate::outcome::causes::Causes;
-use crate::pool::HostState;
 use crate::{Event, Failure, Notice, Outcome, RankExit};
-
-/// A scheduler signals the ranks and the launcher at about the same time. When a rank dies of such
-/// a signal, the launcher waits this long for its own, which would give the others their grace.
-const SIGNAL_LAG: Duration = Duration::from_millis(100);
 
 pub(crate) struct Rules {
     pub(crate) grace: Duration,
@@ -191,46 +185,6 @@ impl Control {
         self.check_stopped();
     }
 
-    /// The launcher, or the proxy on `host`, got a signal that asks the job to end.
-    pub(crate) fn terminate(&mut self, signal: i32, host: Option<String>, now: Duration) {
-        self.end_gracefully(Failure::Signalled { signal, host }, signal, now);
-    }
-
-    /// The job's owner wants it killed.
-    pub(crate) fn cancel(&mut self, failure: Failure, now: Duration) {
-        // Cutting a grace period short is not one more failure.
-        if std::mem::replace(&mut self.was_told_to_end, true) {
-            self.kill(Ending::KILL);
-        } else {
-            self.fail(failure, now);
-        }
-    }
-
-    /// Ends the job at once.
-    pub(crate) fn fail(&mut self, failure: Failure, now: Duration) {
-        self.causes.add(failure, now);
-        self.kill(Ending::KILL);
-    }
-
-    pub(crate) fn handle_pool_ended(&mut self, now: Duration) {
-        self.fail(Failure::pool_ended(), now);
-        self.worlds
-            .iter_mut()
-            .for_each(|world| world.is_done = true);
-    }
-
-    pub(crate) fn handle_host_change(&mut self, host: HostId, state: HostState, now: Duration) {
-        let mut open = self.worlds.iter().filter(|world| !world.is_done);
-        let name = open.find_map(|world| world.hosts.get(&host));
-        if let Some(failure) = name.and_then(|name| state.failure(name)) {
-            match self.stage {
-                // The ranks elsewhere keep the time that they were promised.
-                Stage::Terminating(..) => self.causes.add(failure, now),
-                _ => self.fail(failure, now),
-            }
-        }
-    }
-
     pub(crate) fn handle_time(&mut self, now: Duration) {
         self.watch.handle_time(&self.worlds, now);
         let limit = self.rules.time_limit.filter(|&limit| limit <= now);
@@ -391,96 +345,9 @@ impl Control {
         }
     }
 
-    fn handle_exit(&mut self, number: u32, host: HostId, end: RankEnd, now: Duration) {
-        let world = &mut self.worlds[number as usize];
-        let RankEnd {
-            rank,
-            status,
-            phase,
-            usage,
-        } = end;
-        let exit = RankExit {
-            world: number,
-            rank,
-            host: world.host_name(host),
-            status,
-            phase,
-            usage,
-        };
-        if self.stage == Stage::Running {
-            let has_others = world.spec.world.size > 1 || number > 0;
-            match (world.judge(&exit, self.rules.abort_on_failure), status) {
-                (Verdict::Fine, _) => {}
-                (Verdict::Failed, _) => self.causes.add(exit.failure(false), now),
-                (
-                    Verdict::Fatal,
-                    Status::Killed {
-                        signal: libc::SIGTERM | libc::SIGINT | libc::SIGHUP,
-                        ..
-                    },
-                ) => {
-                    self.causes.add(exit.failure(has_others), now);
-                    self.stage = Stage::Doomed(now + SIGNAL_LAG);
-                }
-                (Verdict::Fatal, _) => self.fail(exit.failure(has_others), now),
-            }
-        }
-        self.actions
-            .push_back(Action::Event(Event::Exited(exit.clone())));
-        self.exits.push(exit);
-    }
-
-    /// Ends the job for a rank that ended earlier, now that the others turn out to need it.
-    fn fail_for(&mut self, missed: Option<RankExit>, now: Duration) {
-        if let Some(exit) = missed.filter(|_| self.stage == Stage::Running) {
-            self.causes.escalate(exit.failure(false), now);
-            self.kill(Ending::KILL);
-        }
-    }
-
-    fn end_gracefully(&mut self, failure: Failure, signal: i32, now: Duration) {
-        self.was_told_to_end = true;
-        match self.stage {
-            Stage::Running | Stage::Doomed(_) | Stage::Finishing(_) => {
-                self.watch
-                    .handle_ending(&self.worlds, &failure, signal, now);
-                self.causes.add(failure, now);
-                self.stage = Stage::Terminating(signal, now.saturating_add(self.rules.grace));
-                self.order_all(&Order::Terminate(signal));
-                self.check_ranks_ended(now);
-            }
-            Stage::Terminating(..) | Stage::Killing => {}
-        }
-    }
-
-    fn check_ranks_ended(&mut self, now: Duration) {
-        if self.worlds.iter().any(|world| world.has_ranks) {
-            return;
-        }
-        let (wait_for, spare_daemons) = match self.stage {
-            Stage::Running => {
-                self.stage = Stage::Finishing(now.saturating_add(self.rules.grace));
-                (WaitFor::Leftovers, self.causes.is_empty())
-            }
-            Stage::Terminating(signal, _) => (WaitFor::Handlers(signal), false),
-            Stage::Doomed(_) | Stage::Finishing(_) | Stage::Killing => return,
-        };
-        self.order_all(&Order::End(Ending {
-            wait_for,
-            spare_daemons,
-        }));
-    }
-
     fn check_stopped(&mut self) {
         if !self.worlds.iter().any(|world| world.is_stopping) {
             self.actions.push_back(Action::Stopped);
-        }
-    }
-
-    fn kill(&mut self, ending: Ending) {
-        self.watch.stop_waiting_for_stalls();
-        if std::mem::replace(&mut self.stage, Stage::Killing) != Stage::Killing {
-            self.order_all(&Order::End(ending));
         }
     }
 

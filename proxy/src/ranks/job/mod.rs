@@ -73,6 +73,7 @@ struct Job {
     /// Kept until every rank is started or given up.
     batch: Option<Arc<Batch>>,
     fates: Inbox<Fate>,
+    /// The ranks that are neither started nor given up, and one more for the search before them.
     unstarted: usize,
     running: usize,
     started: Vec<(u32, i32)>,
@@ -178,7 +179,7 @@ impl Job {
             batch: Some(Batch::start(spec, roster.clone(), outfit, fates)?),
             stage: Stage::Running,
             fates: fates_inbox,
-            unstarted: roster.ranks.len(),
+            unstarted: roster.ranks.len() + 1,
             running: 0,
             started: Vec::new(),
             early_exits: Vec::new(),
@@ -307,6 +308,10 @@ impl Job {
         let result = match fate {
             Fate::Started(index, pid, ends) => self.handle_start(index, pid, ends),
             Fate::Exited(index, status, usage) => self.handle_exit(index, status, usage),
+            Fate::Searched(trouble) => {
+                self.unstarted -= 1;
+                trouble.map_or(Ok(()), Err)
+            }
             Fate::NotStarted(count, trouble) => {
                 self.unstarted -= count;
                 trouble.map_or(Ok(()), Err)

@@ -111,7 +111,7 @@ impl Batch {
         let Spawned {
             name,
             child,
-            socket,
+            link: streams,
             stderr,
         } = command::spawn(self.argv, self.env, None).await?;
         let (mut stderr, mut line) = (BufReader::new(stderr), Vec::new());
@@ -158,7 +158,7 @@ impl Batch {
         }
         // Ending by itself, the command leaves the scheduler's books in order.
         roll.arrived.clear();
-        drop((socket, listener));
+        drop((streams, listener));
         if roll.awaited.is_empty() {
             let _ = timeout(EXIT_TIMEOUT, child.wait()).await;
         }

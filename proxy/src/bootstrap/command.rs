@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::{Carrier, Connection};
-use crate::link::Link;
+use crate::link::{self, Link};
 use crate::process::children::Child;
 use crate::process::spawn::{Command, c_string, env_entry};
 use crate::process::{lookup, spawners};
@@ -60,8 +60,8 @@ pub(super) type EnvChange = (&'static str, Option<String>);
 pub(super) struct Spawned {
     pub(super) name: String,
     pub(super) child: Child,
-    /// Its standard input and output.
-    pub(super) socket: UnixStream,
+    /// Over its standard input and output.
+    pub(super) link: Link,
     pub(super) stderr: pipe::Receiver,
 }
 
@@ -73,10 +73,9 @@ pub(super) async fn start(
     let Spawned {
         name,
         child,
-        socket,
+        link,
         stderr,
     } = spawn(argv, Vec::new(), extra).await?;
-    let link = Link::over(socket).map_err(|error| cannot_run(&name, &error))?;
     let stderr = Some(Stderr::keep(stderr));
     Ok(Connection {
         link,
@@ -125,7 +124,9 @@ async fn try_spawn(
             .display()
             .to_string(),
     };
-    let (ours, theirs) = UnixStream::pair()?;
+    // One socket for both would share its flags with whatever filter a wrapper puts on either.
+    let ((stdin, their_stdin), (stdout, their_stdout)) = (UnixStream::pair()?, UnixStream::pair()?);
+    let link = Link::new(link::watched(stdout)?, link::watched(stdin)?);
     let (stderr, their_stderr) = io::pipe()?;
     let (started, child) = oneshot::channel();
     spawners::run(move || {
@@ -142,7 +143,11 @@ async fn try_spawn(
             path: &c_string(path),
             args: &argv.iter().map(c_string).collect::<Vec<_>>(),
             env: [&env, &[]],
-            stdio: [theirs.as_fd(), theirs.as_fd(), their_stderr.as_fd()],
+            stdio: [
+                their_stdin.as_fd(),
+                their_stdout.as_fd(),
+                their_stderr.as_fd(),
+            ],
             extra: extra.as_ref().map(|(fd, number)| (fd.as_fd(), *number)),
             directory: None,
             umask: None,
@@ -159,7 +164,7 @@ async fn try_spawn(
     Ok(Spawned {
         name,
         child,
-        socket: ours,
+        link,
         stderr,
     })
 }

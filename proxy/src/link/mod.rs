@@ -42,8 +42,7 @@ impl Link {
 
     /// A link over a Unix socket.
     pub fn over(socket: std::os::unix::net::UnixStream) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
-        let (reader, writer) = tokio::net::UnixStream::from_std(socket)?.into_split();
+        let (reader, writer) = watched(socket)?.into_split();
         Ok(Self::new(reader, writer))
     }
 
@@ -71,6 +70,14 @@ impl Link {
             failure = read_frames(self.reader, self.unread, deliver) => failure,
         }
     }
+}
+
+/// Hands a socket to the runtime.
+pub(crate) fn watched(
+    socket: std::os::unix::net::UnixStream,
+) -> io::Result<tokio::net::UnixStream> {
+    socket.set_nonblocking(true)?;
+    tokio::net::UnixStream::from_std(socket)
 }
 
 async fn read_frames<M: Message>(

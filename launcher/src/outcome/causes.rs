@@ -147,7 +147,7 @@ fn is_alike(one: &Failure, other: &Failure) -> bool {
     match (one, other) {
         (Unreachable { hosts: a, cause: x }, Unreachable { hosts: b, cause: y })
         | (HostLost { hosts: a, cause: x }, HostLost { hosts: b, cause: y }) => {
-            gist(a, x) == gist(b, y)
+            x == y || gist(a, x) == gist(b, y)
         }
         (Host { trouble: x, .. }, Host { trouble: y, .. }) => match (x, y) {
             (Trouble::OutputFile { error: x, .. }, Trouble::OutputFile { error: y, .. }) => x == y,

@@ -221,7 +221,9 @@ impl Roll {
         match obit {
             Some(obit) => drop(obit.send(self.failure(words))),
             None if is_news && !words.is_empty() && self.said.len() < KEPT_LINES => {
-                self.said.push(words.into())
+                // That a task has ended is worth telling only until the reason comes.
+                self.said.retain(|said| !is_task_end(said));
+                self.said.push(words.into());
             }
             None => {}
         }

@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rankrun_proxy::mailbox::{Inbox, Mailbox, mailbox};
 use rankrun_proxy::process::spawners;
@@ -19,6 +20,8 @@ use rankrun_proxy::process::spawners;
 const WRITE_SIZE: usize = 64 << 10;
 /// How many small pieces of output are joined into one write.
 const BATCH: usize = 512;
+/// Once this much has gone through a pipe, it is made this large.
+const BUSY_PIPE: i32 = 1 << 20;
 
 type Done = Box<dyn FnOnce(Result<(), Errno>) + Send>;
 
@@ -189,6 +192,13 @@ impl Target {
         }
     }
 
+    /// A pipe of the usual size makes writer and reader take turns for every write.
+    fn widen_pipe(&self) {
+        if fcntl(&self.fd, FcntlArg::F_GETPIPE_SZ).is_ok_and(|size| size < BUSY_PIPE) {
+            let _ = fcntl(&self.fd, FcntlArg::F_SETPIPE_SZ(BUSY_PIPE));
+        }
+    }
+
     fn write_all(&self, mut bytes: &[u8]) -> Result<(), Errno> {
         while !bytes.is_empty() {
             // Cutting after a line keeps it whole among other processes that append to the file.
@@ -198,7 +208,10 @@ impl Target {
             };
             match nix::unistd::write(&self.fd, &bytes[..size]) {
                 Ok(written) => {
-                    self.written.fetch_add(written as u64, Ordering::Relaxed);
+                    let before = self.written.fetch_add(written as u64, Ordering::Relaxed);
+                    if (before..before + written as u64).contains(&(BUSY_PIPE as u64)) {
+                        self.widen_pipe();
+                    }
                     bytes = &bytes[written..];
                 }
                 Err(Errno::EAGAIN | Errno::EINTR) => {

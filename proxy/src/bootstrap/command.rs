@@ -125,7 +125,8 @@ async fn try_spawn(
             .to_string(),
     };
     // One socket for both would share its flags with whatever filter a wrapper puts on either.
-    let ((stdin, their_stdin), (stdout, their_stdout)) = (UnixStream::pair()?, UnixStream::pair()?);
+    let ((stdin, their_stdin), (stdout, their_stdout)) =
+        (UnixStream::pair()?, link::socket_pair()?);
     let link = Link::new(link::watched(stdout)?, link::watched(stdin)?);
     let (stderr, their_stderr) = io::pipe()?;
     let (started, child) = oneshot::channel();

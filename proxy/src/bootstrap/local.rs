@@ -14,7 +14,7 @@ use nix::unistd::{ForkResult, fork};
 
 use super::command::{self, Process, THE_PROXY};
 use super::{Carrier, Connection, Handoff};
-use crate::link::Link;
+use crate::link::{self, Link};
 use crate::process::children::Child;
 use crate::serve::{self, HANDOFF_ARG, HANDOFF_FD};
 use crate::wire::LinkFailure;
@@ -39,7 +39,7 @@ impl LocalProxy {
     ///
     /// The process must have only one thread, as it has at the top of `main`.
     pub unsafe fn fork() -> io::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
+        let (ours, theirs) = link::socket_pair()?;
         let (handoff, pickup) = Handoff::pair()?;
         // SAFETY: with one thread, the child can do all that the parent could.
         match unsafe { fork() }? {

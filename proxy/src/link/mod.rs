@@ -6,11 +6,14 @@
 pub mod greeting;
 
 use std::io::{self, IoSlice};
+use std::os::unix::net::UnixStream;
 
 use bytes::BytesMut;
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::mailbox::Inbox;
+use crate::tree::credit::WINDOW;
 use crate::wire::LinkFailure;
 use crate::wire::codec::{self, Frame, Message};
 
@@ -41,7 +44,7 @@ impl Link {
     }
 
     /// A link over a Unix socket.
-    pub fn over(socket: std::os::unix::net::UnixStream) -> io::Result<Self> {
+    pub fn over(socket: UnixStream) -> io::Result<Self> {
         let (reader, writer) = watched(socket)?.into_split();
         Ok(Self::new(reader, writer))
     }
@@ -72,10 +75,16 @@ impl Link {
     }
 }
 
+/// Our end of a new socket for a link, and the child's, which can write a window of output without
+/// waiting.
+pub(crate) fn socket_pair() -> io::Result<(UnixStream, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    setsockopt(&theirs, sockopt::SndBuf, &(WINDOW as usize))?;
+    Ok((ours, theirs))
+}
+
 /// Hands a socket to the runtime.
-pub(crate) fn watched(
-    socket: std::os::unix::net::UnixStream,
-) -> io::Result<tokio::net::UnixStream> {
+pub(crate) fn watched(socket: UnixStream) -> io::Result<tokio::net::UnixStream> {
     socket.set_nonblocking(true)?;
     tokio::net::UnixStream::from_std(socket)
 }

@@ -262,7 +262,8 @@ fn ranks_may_be_wrapped_in_a_container_runtime() {
 #[test]
 fn the_compose_example_runs_a_program_across_its_three_services() {
     let bed = Testbed::local();
-    let (Some(image), Some(hello)) = (docker_image(), bed.compile(Mpi::Mpich4, "hello.c")) else {
+    // The image's other library, MPICH 4.0, can hang in finalize over TCP under any launcher.
+    let (Some(image), Some(hello)) = (docker_image(), bed.compile(Mpi::OpenMpi4, "hello.c")) else {
         return;
     };
     let (example, project) = (repository().join("examples/compose"), unique_name());

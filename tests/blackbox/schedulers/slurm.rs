@@ -134,10 +134,10 @@ fn a_plain_launch_runs_the_jobs_tasks_in_one_step_with_any_mpi() {
     done.success()
         .lines(["a a", "a a", "b b SLURM_STEP_ID=0", "c c SLURM_STEP_ID=0"]);
     for mpi in [Mpi::Mpich4, Mpi::OpenMpi4] {
-        let Some(hello) = bed.compile(mpi, "hello.c") else {
+        let Some(program) = bed.compile(mpi, "library.c") else {
             return;
         };
-        let done = slurm.batch("-N3", &format!("rankrun {hello} | grep -c 'of 3'"));
+        let done = slurm.batch("-N3", &format!("rankrun {program} | grep -c 'of 3'"));
         done.success().prints("3\n");
     }
 }

@@ -1,7 +1,11 @@
 //! The help, the man page and the completions, all made from the table of flags on demand.
 
+use std::io;
+
 use clap::{Arg, Command, ValueEnum, ValueHint};
 use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
 
 use super::{inert, table};
 
@@ -14,15 +18,16 @@ rankrun takes the flags of MPICH's Hydra, Intel MPI, Open MPI and Cray PALS. A f
 two, and its value follows a space or '='. Hosts come from the command line, else from the \
 scheduler's allocation, else the job runs here.";
 
-const EXAMPLES: &str = "\
-Examples:
-  rankrun -n 4 ./a.out                    four ranks, here or in the allocation
+/// What follows the flags: headings, and lines that keep their columns.
+const ENDING: [(&str, &str); 2] = [("Examples", EXAMPLES), ("Exit status", STATUSES)];
+
+const EXAMPLES: &str =
+    "  rankrun -n 4 ./a.out                    four ranks, here or in the allocation
   rankrun -f hosts -ppn 24 ./a.out        24 ranks on each host of a file
   rankrun -n 1 ./leader : -n 8 ./worker   two programs in one job
-  rankrun --dry-run -f hosts ./a.out      see the placement first
+  rankrun --dry-run -f hosts ./a.out      see the placement first";
 
-Exit status:
-  that of the first rank to fail, or 128 + its signal
+const STATUSES: &str = "  that of the first rank to fail, or 128 + its signal
   2    bad command line or host file      124  time limit
   125  rankrun failed, or lost a host     126  program not executable
   127  program not found";
@@ -52,14 +57,35 @@ impl Document {
             Self::Fish => complete(Shell::Fish),
             Self::Help => text.extend(command.render_help().to_string().bytes()),
             Self::Version => text.extend(command.render_version().bytes()),
-            Self::Man => {
-                let command = command.after_help(format!("{EXAMPLES}\n\n{}", inert::summary()));
-                // Writing to memory cannot fail.
-                let _ = clap_mangen::Man::new(command).render(&mut text);
-            }
+            // Writing to memory cannot fail.
+            Self::Man => drop(write_man_page(command, &mut text)),
         }
         text
     }
+}
+
+fn write_man_page(command: Command, text: &mut Vec<u8>) -> io::Result<()> {
+    let page = Man::new(command);
+    page.render_title(text)?;
+    // No hyphenation, which would break the names of flags.
+    Roff::new()
+        .control("nh", [])
+        .control("ad", ["l"])
+        .to_writer(text)?;
+    page.render_name_section(text)?;
+    page.render_synopsis_section(text)?;
+    page.render_description_section(text)?;
+    page.render_options_section(text)?;
+    let mut rest = Roff::new();
+    rest.control("SH", ["OTHER LAUNCHERS' FLAGS"])
+        .text([roman(inert::summary())]);
+    for (heading, lines) in ENDING {
+        rest.control("SH", [&*heading.to_uppercase()]);
+        rest.control("nf", [])
+            .text([roman(lines)])
+            .control("fi", []);
+    }
+    rest.to_writer(text)
 }
 
 fn command() -> Command {
@@ -76,7 +102,11 @@ fn command() -> Command {
         .long_about(INTRODUCTION)
         .override_usage(USAGE)
         .max_term_width(100)
-        .after_help(EXAMPLES)
+        .after_help(
+            ENDING
+                .map(|(heading, lines)| format!("{heading}:\n{lines}"))
+                .join("\n\n"),
+        )
         .help_template(format!(
             "{{about}}\n\nUsage: {{usage}}\n\n{INTRODUCTION}\n\n{{all-args}}{{after-help}}"
         ))

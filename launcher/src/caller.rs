@@ -31,13 +31,8 @@ impl Caller {
         };
         let ignored = field("SigIgn:", 16).unwrap_or(0);
         let soft_limit = |resource| getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft);
-        let host = nix::unistd::gethostname()
-            .ok()
-            .and_then(|name| name.into_string().ok());
         Self {
-            host: host
-                .filter(|name| !name.is_empty())
-                .unwrap_or_else(|| "localhost".into()),
+            host: rankrun_proxy::host_names::own_name(),
             variables: std::env::vars_os().collect(),
             directory: std::env::current_dir().ok().map(as_the_shell_calls_it),
             inheritance: Inheritance {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankrun_pinning::{HostPlan, slots};
+use rankrun_proxy::host_names::request_on;
 use rankrun_proxy::wire::{Ending, Order, Report, Task, Trouble};
 
 use crate::launch::prepare::{Answers, Failures, Patience, Sites, local_hosts};
@@ -96,7 +97,14 @@ impl Job {
             )
         };
         let plan = |(host, ranks): (&Host, Vec<u32>)| {
-            let plan = || pinning::plan(&request.on_host(&host.name), &machine, &ranks, &variable);
+            let plan = || {
+                pinning::plan(
+                    &request_on(&request, &host.name),
+                    &machine,
+                    &ranks,
+                    &variable,
+                )
+            };
             (!ranks.is_empty())
                 .then(plan)
                 .transpose()

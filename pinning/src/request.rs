@@ -71,13 +71,13 @@ pub struct GpuRequest {
 }
 
 impl Request {
-    /// The request as it holds on the host of this name.
-    pub fn on_host(&self, name: &str) -> Self {
+    /// The request as it holds on one host. `pick` gives that host's position among some names.
+    pub fn on_host(&self, pick: impl FnOnce(&[&str]) -> Option<usize>) -> Self {
         let mut request = self.clone();
         if let Some(gpus) = &mut request.gpus
             && let Some(file) = gpus.file.take()
         {
-            gpus.granted = Some(file.on_host(name));
+            gpus.granted = Some(file.on_host(pick));
         }
         request
     }

@@ -6,11 +6,13 @@
 //! - [`wire`] is what nodes say to each other, and [`link`] carries it.
 //! - [`terms`] is the part of that which embedders see.
 //! - [`tree`] routes it, and [`bootstrap`] starts each node's children.
+//! - [`host_names`] compares and folds the names of hosts.
 //! - [`pmix`] hosts the server that Open MPI's ranks need.
 //! - `ranks` runs a job's ranks on one host, with the help of [`process`].
 
 pub mod bootstrap;
 pub mod clock;
+pub mod host_names;
 pub mod link;
 mod loopback;
 pub mod mailbox;

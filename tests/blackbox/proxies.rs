@@ -83,6 +83,27 @@ fn junk_on_a_link_is_one_clear_failure() {
     }
 }
 
+#[test]
+fn this_hosts_name_in_another_domain_is_another_host() {
+    let Some(bed) = Testbed::hosts(1) else { return };
+    bed.script("starter", r#"VIA=ssh exec sh -c "${*: -1}""#);
+    let run = |hosts| {
+        let job =
+            "-genvnone --prepend-pattern '%h ' sh -c 'grep -cz ^VIA= /proc/$PPID/environ; true'";
+        let line = format!("-launcher ssh -launcher-exec starter {hosts} {job}");
+        bed.rankrun(&line).run()
+    };
+    run("-hosts a.elsewhere")
+        .success()
+        .prints("a.elsewhere 1\n");
+    run("-hosts a.elsewhere,a.test")
+        .success()
+        .lines(["a.elsewhere 1", "a.test 0"]);
+    run("--nolocal -hosts a.test,a.elsewhere")
+        .success()
+        .prints("a.elsewhere 1\n");
+}
+
 mod multi_host {
     use super::*;
 

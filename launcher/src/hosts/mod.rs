@@ -6,7 +6,6 @@
 mod allocation;
 mod entry;
 mod error;
-mod matching;
 mod parse;
 mod range;
 #[cfg(test)]
@@ -17,8 +16,8 @@ use std::path::Path;
 pub use allocation::{Allocation, Scheduler};
 pub use entry::Entry;
 pub use error::{Error, Fault};
-pub(crate) use matching::{NameIndex, key};
-pub use range::fold;
+pub use rankrun_proxy::host_names::fold;
+pub(crate) use rankrun_proxy::host_names::{LOCALHOST, NameIndex, ThisHost, key};
 
 /// The most entries in one list, after ranges are expanded.
 pub const MAX_ENTRIES: usize = 2_000_000;

@@ -1,14 +1,13 @@
 //! The steps before any rank starts: reach the hosts, ask them what must be asked, place the ranks.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rankrun_proxy::wire::{HostId, Order, Report, Task};
 
 use super::{Command, Launch};
-use crate::hosts::NameIndex;
+use crate::hosts::ThisHost;
 use crate::outcome::causes::Causes;
 use crate::placement::{Host, Placement};
 use crate::pool::{FromPool, HostState, ToPool};
@@ -329,34 +328,15 @@ impl HostState {
     }
 }
 
-/// Which of `hosts` are the launcher's own, decided with no name look-up.
+/// Which of `hosts` the launcher serves with a proxy that it forks.
 pub(crate) fn local_hosts(job: &Job, hosts: &[Host]) -> Vec<bool> {
-    let by_name =
-        NameIndex::new(hosts.iter().map(|host| host.name.as_str())).find(&job.caller.host);
-    let own_addresses = std::cell::LazyCell::new(|| {
-        let addresses = nix::ifaddrs::getifaddrs()
-            .into_iter()
-            .flatten()
-            .filter_map(|a| a.address);
-        let ip = |address: nix::sys::socket::SockaddrStorage| {
-            let v4 = address
-                .as_sockaddr_in()
-                .map(|address| IpAddr::V4(address.ip()));
-            v4.or(address
-                .as_sockaddr_in6()
-                .map(|address| IpAddr::V6(address.ip())))
-        };
-        addresses.filter_map(ip).collect::<Vec<_>>()
-    });
     let must_leave = job.launcher.must_leave_own_step(job.allocation.as_ref());
-    let is_local = |(index, host): (usize, &Host)| {
-        let is_this_machine = by_name == Some(index)
-            || host.name.eq_ignore_ascii_case("localhost")
-            || host
-                .name
-                .parse()
-                .is_ok_and(|address| own_addresses.contains(&address));
+    let is_local = |(host, is_this_machine): (&Host, bool)| {
         is_this_machine && host.user.is_none() && !(must_leave && host.node_id.is_some())
     };
-    hosts.iter().enumerate().map(is_local).collect()
+    let names = hosts
+        .iter()
+        .map(|host| (&*host.name, host.node_id.is_some()));
+    let found = ThisHost::new(&job.caller.host).among(names);
+    hosts.iter().zip(found).map(is_local).collect()
 }

@@ -15,7 +15,7 @@ mod resolve;
 mod tests;
 mod walk;
 
-use crate::hosts::{Allocation, HostList, NameIndex};
+use crate::hosts::{Allocation, HostList, LOCALHOST, NameIndex};
 
 /// The most ranks in one job.
 pub const MAX_RANKS: u32 = 10_000_000;
@@ -156,8 +156,8 @@ impl Request {
         let shared = self.hosts.as_ref().or(allocated);
         let lists = self.parts.iter().filter_map(|part| part.hosts.as_ref());
         let mut names: Vec<_> = lists.chain(shared).flat_map(HostList::names).collect();
-        if shared.is_none() || names.contains(&"localhost") {
-            names.extend([self.this_host.as_str(), "localhost"]);
+        if shared.is_none() || names.contains(&LOCALHOST) {
+            names.extend([self.this_host.as_str(), LOCALHOST]);
         }
         let listed = NameIndex::new(names);
         self.exclude

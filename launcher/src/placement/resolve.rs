@@ -7,9 +7,7 @@ use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use super::{Error, Host, Request};
-use crate::hosts::{Entry, HostList, NameIndex, fold, key};
-
-const LOCALHOST: &str = "localhost";
+use crate::hosts::{Entry, HostList, LOCALHOST, NameIndex, ThisHost, fold, key};
 
 pub(super) struct Resolved {
     pub(super) hosts: Vec<Host>,
@@ -81,6 +79,25 @@ pub(super) fn resolve(request: &Request) -> Result<Resolved, Error> {
     })
 }
 
+/// The names in the request that mean the host that launches, if that is to be left out.
+fn skipped_names(request: &Request) -> HashSet<&str> {
+    if !request.skip_this_host {
+        return HashSet::new();
+    }
+    let allocated = || request.allocation.iter().flat_map(|a| a.hosts.names());
+    let in_allocation = NameIndex::new(allocated());
+    let lists = request.parts.iter().filter_map(|part| part.hosts.as_ref());
+    let listed = lists.chain(&request.hosts).flat_map(HostList::names);
+    let names: Vec<_> = allocated().chain(listed).chain([LOCALHOST]).collect();
+    let marked = names.iter().map(|&name| (name, in_allocation.covers(name)));
+    let found = names
+        .iter()
+        .zip(ThisHost::new(&request.this_host).among(marked));
+    found
+        .filter_map(|(&name, is_this)| is_this.then_some(name))
+        .collect()
+}
+
 /// What makes two entries one host.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Identity<'a> {
@@ -99,6 +116,7 @@ struct Table<'a> {
     /// The full name that each short name of the allocation was taken to mean.
     full_names: HashMap<usize, &'a str>,
     unwanted: NameIndex<'a>,
+    skipped: HashSet<&'a str>,
     hosts: Vec<Host>,
     positions: HashMap<Identity<'a>, u32>,
 }
@@ -117,15 +135,14 @@ impl<'a> Table<'a> {
                 *slots = slots.saturating_add(entry.slots().unwrap_or(1));
             }
         }
-        let this_host = [request.this_host.as_str(), LOCALHOST, "127.0.0.1", "::1"];
-        let this_host = this_host.into_iter().filter(|_| request.skip_this_host);
         Self {
             request,
             allocated,
             allocated_names,
             allocated_slots,
             full_names: HashMap::new(),
-            unwanted: NameIndex::new(request.exclude.names().chain(this_host)),
+            unwanted: NameIndex::new(request.exclude.names()),
+            skipped: skipped_names(request),
             hosts: Vec::new(),
             positions: HashMap::new(),
         }
@@ -156,7 +173,9 @@ impl<'a> Table<'a> {
     }
 
     fn is_unwanted(&self, name: &'a str) -> bool {
-        self.unwanted.covers(name) || self.unwanted.covers(self.real_name(name))
+        self.skipped.contains(name)
+            || self.unwanted.covers(name)
+            || self.unwanted.covers(self.real_name(name))
     }
 
     /// The index of a host, which is added if it is new.

@@ -197,7 +197,13 @@ fn leaving_a_host_out_changes_no_other_hosts_slots() {
         skip_this_host: true,
         ..request(hosts, &[2])
     };
-    assert_eq!(show(&elsewhere("me.test,localhost,a")), "a2");
+    let in_a_domain = |hosts| Request {
+        this_host: "me.test".into(),
+        ..elsewhere(hosts)
+    };
+    assert_eq!(show(&elsewhere("me,localhost,a")), "a2");
+    assert_eq!(show(&in_a_domain("me.test,me,localhost,127.0.0.1,a")), "a2");
+    assert_eq!(show(&in_a_domain("me.test,me.other")), "me.other2");
     assert_eq!(elsewhere("").hosts(), Err(Error::AllExcluded("me".into())));
 }
 

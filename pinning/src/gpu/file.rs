@@ -14,22 +14,11 @@ pub struct GpuFile(BTreeMap<String, Vec<u32>>);
 pub struct ParseGpuFileError(usize);
 
 impl GpuFile {
-    /// The GPUs of one host. A short name and a full one match each other, if only one fits.
-    pub(crate) fn on_host(&self, name: &str) -> Vec<u32> {
-        let name = name.to_ascii_lowercase();
-        let shortens = |short: &str, full: &str| full.split('.').next() == Some(short);
-        let alike = || {
-            let hosts = self.0.iter();
-            let mut found =
-                hosts.filter(|(host, _)| shortens(host, &name) || shortens(&name, host));
-            let (_, gpus) = found.next()?;
-            found.next().is_none().then_some(gpus)
-        };
-        self.0
-            .get(&name)
-            .or_else(alike)
-            .cloned()
-            .unwrap_or_default()
+    /// The GPUs of the host that `pick` finds among the file's names.
+    pub(crate) fn on_host(&self, pick: impl FnOnce(&[&str]) -> Option<usize>) -> Vec<u32> {
+        let names: Vec<_> = self.0.keys().map(String::as_str).collect();
+        let gpus = pick(&names).and_then(|position| self.0.values().nth(position));
+        gpus.cloned().unwrap_or_default()
     }
 }
 
@@ -50,19 +39,5 @@ impl FromStr for GpuFile {
                 .push(index);
         }
         Ok(Self(hosts))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_ambiguous_short_name_gets_no_other_hosts_gpus() {
-        let file: GpuFile = "a.one-gpu0\na.two-gpu1\nb.one-gpu2".parse().unwrap();
-        assert_eq!(
-            ["a", "A.two", "b"].map(|name| file.on_host(name)),
-            [vec![], vec![1], vec![2]]
-        );
     }
 }

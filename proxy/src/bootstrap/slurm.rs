@@ -7,6 +7,7 @@ use std::ffi::OsString;
 
 use super::command::EnvChange;
 use super::connect_back::Ticket;
+use crate::host_names::fold;
 
 const OPTIONS: [&str; 8] = [
     "--ntasks-per-node=1",
@@ -62,23 +63,13 @@ pub(super) fn options(hosts: &[String]) -> impl Iterator<Item = OsString> {
         .chain(counted.map(OsString::from))
 }
 
-/// `hosts` with runs of numbers as ranges, because one argument holds only 128 KiB.
+/// `hosts` as ranges, because one argument holds only 128 KiB. Not every Slurm reads a range that
+/// has text after it, so names that do not end in their number are left as they are.
 fn node_list(hosts: &[String]) -> String {
-    let split = hosts
-        .iter()
-        .map(|host| host.split_at(host.trim_end_matches(|c: char| c.is_ascii_digit()).len()));
-    let split = Vec::from_iter(split);
-    let runs = split.chunk_by(|(stem, number), (next_stem, next)| {
-        let numbers = number.parse::<u32>().ok().zip(next.parse::<u32>().ok());
-        stem == next_stem
-            && number.len() == next.len()
-            && numbers.is_some_and(|(a, b)| b.checked_sub(a) == Some(1))
-    });
-    let words = runs.map(|run| match run {
-        [(stem, first), .., (_, last)] => format!("{stem}[{first}-{last}]"),
-        _ => [run[0].0, run[0].1].concat(),
-    });
-    Vec::from_iter(words).join(",")
+    let ends_in_number = |host: &&String| host.ends_with(|c: char| c.is_ascii_digit());
+    let (numbered, others): (Vec<_>, Vec<_>) = hosts.iter().partition(ends_in_number);
+    let folded = (!numbered.is_empty()).then(|| fold(numbered));
+    Vec::from_iter(folded.into_iter().chain(others.into_iter().cloned())).join(",")
 }
 
 pub(super) fn environment() -> Vec<EnvChange> {

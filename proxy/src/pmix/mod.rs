@@ -66,16 +66,6 @@ fn default_universe(size: u32) -> u32 {
     size.max(crate::process::cpu_count().min(1 << 16) as u32)
 }
 
-/// Whether two host names agree up to their first dots.
-fn is_same_host(one: &str, other: &str) -> bool {
-    one.split('.').next() == other.split('.').next()
-}
-
-fn hostname() -> String {
-    let name = nix::unistd::gethostname().unwrap_or_default();
-    name.to_string_lossy().into_owned()
-}
-
 /// The two halves of `NAME=value`.
 fn split_assignment(assignment: &[u8]) -> Option<(OsString, OsString)> {
     let (name, value) = assignment.split_at(memchr::memchr(b'=', assignment)?);

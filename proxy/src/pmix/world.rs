@@ -17,6 +17,7 @@ use super::channel::{News, Share};
 use super::server::SERVER_NAME;
 use super::service::{self, Service};
 use super::{Answer, Downward, SERVER_GRACE, Secret, Upward, relay};
+use crate::host_names::own_name;
 use crate::loopback::Loopback;
 use crate::mailbox::Inbox;
 use crate::process::cpu_count;
@@ -129,7 +130,7 @@ impl World {
         let address = format!("{SERVER_NAME}.0;tcp4://{}", listener.address());
         let contact = [
             ("PMIX_NAMESPACE", &self.secret.namespace(self.number)[..]),
-            ("PMIX_HOSTNAME", &super::hostname()),
+            ("PMIX_HOSTNAME", &own_name()),
             ("PMIX_SERVER_URI41", &address),
             ("PMIX_SERVER_URI4", &address),
             ("PMIX_SERVER_URI3", &address),
@@ -328,7 +329,7 @@ fn defaults(service: &Service, spec: &JobSpec, host: u32, oversubscribed: bool) 
     // Open MPI names shared memory after the machine and the local rank. Under another name than
     // its own, this machine may be serving as several of the job's hosts.
     if spec.hosts.len() > 1
-        && !super::is_same_host(&spec.hosts[host as usize].1, &super::hostname())
+        && !crate::host_names::look_alike(&spec.hosts[host as usize].1, &own_name())
         && let Ok(directory) = service.directory_for_shared_memory()
     {
         variables.push((

@@ -74,7 +74,7 @@ async fn examine(spec: &CheckSpec, roster: &Roster, on_launchers_host: bool) -> 
     let ranks = roster.ranks.iter().map(|rank| rank.number).collect();
     let (files, hardware, health) = tokio::join!(
         files(parts),
-        hardware(spec.job.pinning.clone(), ranks, variables.clone()),
+        hardware(spec.job.pinning_on(roster.host), ranks, variables.clone()),
         health
     );
     let memlock = match getrlimit(Resource::RLIMIT_MEMLOCK) {

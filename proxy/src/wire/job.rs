@@ -72,6 +72,16 @@ impl JobSpec {
         })
     }
 
+    /// How ranks are bound on the host with this index.
+    pub(crate) fn pinning_on(&self, host: usize) -> rankrun_pinning::Request {
+        let (id, name) = &self.hosts[host];
+        let mut request = crate::host_names::request_on(&self.pinning, name);
+        if let Some((_, share)) = self.shares.iter().find(|(host, _)| host == id) {
+            request.share = Some(share.clone());
+        }
+        request
+    }
+
     /// The host of one rank.
     pub fn host_of(&self, rank: u32) -> Option<HostId> {
         let (_, run) = self

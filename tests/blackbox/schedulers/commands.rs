@@ -137,13 +137,13 @@ fn srun_gets_the_hosts_of_a_large_job_as_ranges() {
         "srun",
         "printf '%s\\n' \"$@\" | grep nodelist > nodelist; exit 1",
     );
-    let hosts = "frontier[00001-09408],x,n[8-11]";
+    let hosts = "frontier[00001-09408],x,n[8-11],r[1-2]-ib";
     bed.rankrun(&format!("-launcher slurm -hosts {hosts} true"))
         .run()
         .status(125);
     assert_eq!(
         bed.read("nodelist"),
-        "--nodelist=frontier[00001-09408],x,n[8-9],n[10-11]\n"
+        "--nodelist=frontier[00001-09408],n[8-11],x,r1-ib,r2-ib\n"
     );
 }
 

@@ -165,7 +165,7 @@ pub(super) fn world(
 fn node_name(listed: &str, is_here: bool, hostname: &str) -> String {
     if is_here {
         hostname.into()
-    } else if crate::pmix::is_same_host(listed, hostname) {
+    } else if crate::host_names::look_alike(listed, hostname) {
         format!("other-{listed}")
     } else {
         listed.into()

@@ -78,7 +78,7 @@ async fn run_server(
     };
     make_directory(&directory)?;
     let directory = super::Directory(directory);
-    let hostname = super::hostname();
+    let hostname = crate::host_names::own_name();
     let (calls, mut upcalls) = mailbox();
     let library = load(&libraries)?;
     library.start(&facts::server_settings(&hostname, &directory.0), calls)?;

@@ -128,10 +128,7 @@ impl Job {
         let variable =
             |name: &str| Some(first?.get(std::ffi::OsStr::new(name))?.to_str()?.to_owned());
         let numbers: Vec<_> = roster.ranks.iter().map(|rank| rank.number).collect();
-        let mut pinning = spec.pinning.on_host(&spec.hosts[roster.host].1);
-        if let Some((_, share)) = spec.shares.iter().find(|(host, _)| *host == reporter.host) {
-            pinning.share = Some(share.clone());
-        }
+        let pinning = spec.pinning_on(roster.host);
         let plan = rankrun_pinning::plan_here_in(&pinning, &numbers, &variable);
         let plan = plan.map_err(|error| Trouble::Pinning(error.to_string()))?;
         reporter.send(Report::Prepared(reporter.host, Box::new(plan.clone())));

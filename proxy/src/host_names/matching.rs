@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 /// The spelling under which a name is compared.
-pub(crate) fn key(name: &str) -> Cow<'_, str> {
+pub fn key(name: &str) -> Cow<'_, str> {
     if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
         Cow::Owned(name.to_ascii_lowercase())
     } else {
@@ -17,21 +17,27 @@ pub(crate) fn key(name: &str) -> Cow<'_, str> {
 }
 
 /// The first label of a full name.
-fn short(name: &str) -> Option<&str> {
+pub(super) fn short(name: &str) -> Option<&str> {
     let (label, _) = name.split_once('.')?;
     name.parse::<IpAddr>().is_err().then_some(label)
 }
 
+/// Whether two names are the same once their domains are cut off, even if those differ.
+pub(crate) fn look_alike(one: &str, other: &str) -> bool {
+    key(short(one).unwrap_or(one)) == key(short(other).unwrap_or(other))
+}
+
 /// Names, each known by the position at which it first appears.
-#[derive(Default)]
-pub(crate) struct NameIndex<'a> {
+#[derive(Debug, Default)]
+pub struct NameIndex<'a> {
     exact: HashMap<Cow<'a, str>, usize>,
     /// The full names by first label; `None` where several share it.
     by_label: HashMap<Cow<'a, str>, Option<usize>>,
 }
 
 impl<'a> NameIndex<'a> {
-    pub(crate) fn new(names: impl IntoIterator<Item = &'a str>) -> Self {
+    /// Indexes `names`, which may repeat.
+    pub fn new(names: impl IntoIterator<Item = &'a str>) -> Self {
         let mut index = Self::default();
         for (position, name) in names.into_iter().enumerate() {
             let is_new = *index.exact.entry(key(name)).or_insert(position) == position;
@@ -45,7 +51,7 @@ impl<'a> NameIndex<'a> {
     }
 
     /// The position of the one name that `name` can mean.
-    pub(crate) fn find(&self, name: &str) -> Option<usize> {
+    pub fn find(&self, name: &str) -> Option<usize> {
         let name = key(name);
         let other_form = || match short(&name) {
             Some(label) => self.exact.get(label).copied(),
@@ -55,7 +61,7 @@ impl<'a> NameIndex<'a> {
     }
 
     /// Whether `name` can mean any of the names.
-    pub(crate) fn covers(&self, name: &str) -> bool {
+    pub fn covers(&self, name: &str) -> bool {
         self.find(name).is_some() || self.by_label.contains_key(&*key(name))
     }
 }

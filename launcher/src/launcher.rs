@@ -103,6 +103,12 @@ impl Launcher {
         self
     }
 
+    /// Fails if this host has no such [`interface`](Self::interface). A launch that is not checked
+    /// takes that for a failure of the scheduler, and may fall back to ssh.
+    pub fn check_interface(&self) -> io::Result<()> {
+        self.route.network.check()
+    }
+
     /// The ports to which proxies may connect back, under PBS and Slurm.
     pub fn ports(&mut self, ports: PortRange) -> &mut Self {
         self.route.network.ports = Some(ports);

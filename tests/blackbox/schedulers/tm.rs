@@ -307,7 +307,15 @@ fn the_interface_and_the_port_range_are_obeyed() {
         "127.0.0.1",
         "ssh",
     ]);
-    pbs.rankrun("-launcher pbs -iface ib7 true")
+    for launcher in ["", "-launcher pbs"] {
+        pbs.rankrun(&format!("{launcher} -iface ib7 echo ran"))
+            .run()
+            .status(2)
+            .prints("")
+            .says_once(["-iface", "ib7", "eth0"]);
+    }
+    pbs.rankrun("-launcher pbs true")
+        .env("HYDRA_IFACE", "ib7")
         .run()
         .status(125)
         .says_once(["ib7", "eth0"]);

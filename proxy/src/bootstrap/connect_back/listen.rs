@@ -32,6 +32,14 @@ pub struct Network {
     pub ports: Option<PortRange>,
 }
 
+impl Network {
+    /// Fails, naming the interfaces that this host has, if the chosen one is not among them.
+    pub fn check(&self) -> io::Result<()> {
+        let found = addresses(self.interface.as_deref());
+        found.map(drop).map_err(io::Error::other)
+    }
+}
+
 /// TCP ports, written `LOW:HIGH`, `LOW-HIGH`, `LOW,HIGH` or `PORT`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortRange {

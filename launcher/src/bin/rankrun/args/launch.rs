@@ -254,8 +254,13 @@ impl Flags {
                 ));
             }
         }
+        // A site's variable also reaches hosts that lack the interface, and jobs that need none.
+        let must_exist = self.iface.is_some() && connects_back;
         if let Some(name) = variables.unless(self.iface, INTERFACES, str::parse::<String>)? {
             launcher.interface(name);
+        }
+        if must_exist && let Err(error) = launcher.check_interface() {
+            return Err(UsageError(format!("-iface: {error}")));
         }
         if let Some(ports) = variables.unless(self.port_range, PORT_RANGES, str::parse)? {
             launcher.ports(ports);

@@ -61,16 +61,31 @@ fn no_file_outlives_any_single_kill(mpi: Mpi) -> Option<()> {
     Some(())
 }
 
-#[test]
-fn a_server_that_dies_ends_the_job() {
-    let Some(built) = open_mpi(1, Mpi::OpenMpi4) else {
-        return;
-    };
+for_libraries!(a_server_that_dies_ends_the_job_and_leaves_no_file: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn a_server_that_dies_ends_the_job_and_leaves_no_file(mpi: Mpi) -> Option<()> {
+    let built = open_mpi(1, mpi)?;
     let run = hold(&built);
+    assert!(files(&built.bed).contains("_segment."));
     servers(&run)[0].signal(Signal::SIGKILL);
     let finished = run.wait();
     finished.check(finished.code != 0, "a failure");
-    assert!(!files(&built.bed).contains("tmp/"));
+    assert_eq!(files(&built.bed), "");
+    Some(())
+}
+
+#[test]
+fn a_launch_by_a_rank_has_its_own_directory_for_shared_memory_and_a_users_is_kept() {
+    let (bed, name) = (Testbed::local(), "OMPI_MCA_btl_vader_backing_directory");
+    let nested =
+        format!("rankrun -n 1 sh -c 'printenv {name}; rankrun -n 1 printenv {name}' | uniq");
+    let done = bed.sh(&nested).run();
+    done.success()
+        .check(done.stdout.lines().count() == 2, "two directories");
+    bed.sh(&nested)
+        .env(name, "/mine")
+        .run()
+        .success()
+        .prints("/mine\n");
 }
 
 for_libraries!(the_namespace_is_in_no_argument_or_file_name: openmpi4 OpenMpi4, openmpi5 OpenMpi5);

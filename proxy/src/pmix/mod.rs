@@ -14,6 +14,7 @@
 //! after a proxy was killed.
 
 mod channel;
+mod directories;
 mod locate;
 mod protocol;
 mod relay;
@@ -23,7 +24,6 @@ mod world;
 
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -49,16 +49,6 @@ const LIBRARY_VARIABLE: &str = "RANKRUN_LIBPMIX";
 pub(crate) fn is_server(pid: nix::unistd::Pid) -> bool {
     let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
     name.trim_ascii_end() == SERVER_PROCESS.to_bytes()
-}
-
-/// A directory that is removed, with all that it holds, when this is dropped.
-#[derive(Debug)]
-struct Directory(PathBuf);
-
-impl Drop for Directory {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.0);
-    }
 }
 
 /// `MPI_UNIVERSE_SIZE` for a world on a machine whose slots nobody has counted.

@@ -14,14 +14,15 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use nix::errno::Errno;
-use nix::unistd::{AccessFlags, Pid, access};
+use nix::unistd::Pid;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
 use super::channel::{FromServer, News, Share, ToServer};
+use super::directories::{Directories, Name};
 use super::locate::Client;
-use super::{Directory, Downward, Layout, SERVER_FLAG, SERVER_GRACE, Secret};
+use super::{Downward, Layout, SERVER_FLAG, SERVER_GRACE, Secret};
 use crate::link::Link;
 use crate::mailbox::{Inbox, Mailbox, mailbox};
 use crate::process::children::Child;
@@ -50,8 +51,8 @@ pub(crate) struct Service(Mutex<State>);
 struct State {
     worlds: BTreeMap<u32, Registration>,
     server: Option<(Mailbox<Frame>, JoinHandle<()>)>,
-    /// The server's directory, once it has a name.
-    directory: Option<PathBuf>,
+    /// Those that the server has or will have, once they are named.
+    directories: Option<Name>,
 }
 
 #[derive(Debug)]
@@ -74,9 +75,9 @@ impl Service {
         self.state().worlds.values().map(|world| world.ranks).sum()
     }
 
-    /// The directory that the server has or will have, in memory if it can still be chosen.
-    pub(super) fn directory_for_shared_memory(&self) -> io::Result<PathBuf> {
-        self.state().directory(Some(Path::new("/dev/shm")))
+    /// The directory for the ranks' shared memory, which the server makes when it starts.
+    pub(super) fn directory_in_memory(&self) -> Option<PathBuf> {
+        self.state().directories().ok()?.in_memory()
     }
 
     pub(super) fn open(
@@ -125,7 +126,7 @@ impl Service {
         state.worlds.remove(&world)?;
         let is_last = state.worlds.is_empty();
         let (_, task) = state.server.take_if(|_| is_last)?;
-        state.directory = None;
+        state.directories = None;
         Some(task)
     }
 
@@ -137,8 +138,9 @@ impl Service {
         }
         let client = Client::find(&secret.namespace(world));
         let cannot_start = |error| format!("cannot start the PMIx server: {}", describe(&error));
-        let directory = state.directory(client.variable("TMPDIR").map(Path::new));
-        let process = directory.and_then(|directory| Process::start(&client, Directory(directory)));
+        let preferred = client.variable("TMPDIR").map(Path::new);
+        let directories = state.directories().and_then(|name| name.place(preferred));
+        let process = directories.and_then(|directories| Process::start(&client, directories));
         let process = process.map_err(cannot_start)?;
         let libraries = client.libraries();
         tracing::debug!(?libraries, "starting a PMIx server");
@@ -180,12 +182,9 @@ impl Service {
 }
 
 impl State {
-    fn directory(&mut self, preferred: Option<&Path>) -> io::Result<PathBuf> {
-        let path = self
-            .directory
-            .take()
-            .map_or_else(|| temporary_name(preferred), Ok)?;
-        Ok(self.directory.insert(path).clone())
+    fn directories(&mut self) -> io::Result<&Name> {
+        let name = self.directories.take().map_or_else(Name::new, Ok)?;
+        Ok(self.directories.insert(name))
     }
 }
 
@@ -202,20 +201,20 @@ impl Registration {
 /// Dropping it kills the server, if it still runs, and then removes what it left.
 struct Process {
     child: Child,
-    _directory: Directory,
+    _directories: Directories,
     link: Link,
     stderr: pipe::Receiver,
 }
 
 impl Process {
-    fn start(client: &Client, directory: Directory) -> io::Result<Self> {
+    fn start(client: &Client, directories: Directories) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let (stderr, their_stderr) = io::pipe()?;
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("rankrun")
             .arg(SERVER_FLAG)
-            .arg(&directory.0)
+            .arg(&directories.0)
             .env_clear()
             .envs(client.variables.iter().map(|(name, value)| (name, value)))
             // The ranks were told so. The other stores are files named after the namespace.
@@ -235,7 +234,7 @@ impl Process {
         })?;
         Ok(Self {
             child,
-            _directory: directory,
+            _directories: directories,
             link: Link::over(ours)?,
             stderr: pipe::Receiver::from_owned_fd(stderr.into())?,
         })
@@ -288,16 +287,4 @@ fn hide_namespaces(line: &str) -> String {
     pieces
         .map(|piece| if piece.len() > 24 { "..." } else { piece })
         .collect()
-}
-
-/// A new name in the first place that can take it. The caller's `TMPDIR` may not exist here.
-fn temporary_name(preferred: Option<&Path>) -> io::Result<PathBuf> {
-    let chosen = preferred.filter(|path| path.is_absolute());
-    let mut places = chosen
-        .into_iter()
-        .chain(["/tmp", "/dev/shm"].map(Path::new));
-    let place = places.find(|place| access(*place, AccessFlags::W_OK | AccessFlags::X_OK).is_ok());
-    let place = place.ok_or_else(|| io::Error::other("neither TMPDIR nor /tmp is writable"))?;
-    let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(place.join(format!("rankrun-{number:016x}")))
 }

@@ -3,7 +3,7 @@
 //! Until a rank connects, this is a listening socket and a few variables.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::channel::{News, Share};
 use super::server::SERVER_NAME;
 use super::service::{self, Service};
-use super::{Answer, Downward, SERVER_GRACE, Secret, Upward, relay};
+use super::{Answer, Downward, SERVER_GRACE, Secret, Upward, directories, relay};
 use crate::host_names::own_name;
 use crate::loopback::Loopback;
 use crate::mailbox::Inbox;
@@ -27,6 +27,8 @@ use crate::wire::{FencePiece, JobSpec, Variables, describe};
 const MAX_MESSAGES: usize = 1 << 20;
 /// How long to wait for the ranks' connections to close. A daemon that one forked may hold its.
 const LAST_WORDS: Duration = Duration::from_millis(250);
+/// Where Open MPI puts the files of its shared memory. Version 5 takes this older name too.
+const SHARED_MEMORY: &str = "OMPI_MCA_btl_vader_backing_directory";
 
 /// What the job has to know or do.
 #[derive(Debug)]
@@ -91,7 +93,7 @@ impl World {
             number,
             secret: spec.pmix.secret,
             news: service.open(number, spec.clone(), share, ranks),
-            defaults: defaults(&service, spec, host, oversubscribed),
+            defaults: defaults(&service, oversubscribed),
             universe_size: universe_size
                 .unwrap_or_else(|| super::default_universe(spec.world.size)),
             service,
@@ -113,6 +115,14 @@ impl World {
 
     /// Adds what every rank needs to `variables`, except for its own `PMIX_RANK`.
     pub(crate) fn outfit(&self, variables: &mut BTreeMap<OsString, OsString>) {
+        // The directory of a launch around this one may never be made.
+        let name = OsStr::new(SHARED_MEMORY);
+        if variables
+            .get(name)
+            .is_some_and(|path| directories::is_a_launchs(path.as_ref()))
+        {
+            variables.remove(name);
+        }
         for (name, value) in &self.defaults {
             variables
                 .entry(name.clone())
@@ -314,7 +324,7 @@ fn variable((name, value): (&str, &str)) -> (OsString, OsString) {
 }
 
 /// The settings that MPI libraries need when both PMI and PMIx are on offer.
-fn defaults(service: &Service, spec: &JobSpec, host: u32, oversubscribed: bool) -> Variables {
+fn defaults(service: &Service, oversubscribed: bool) -> Variables {
     // MPICH 5 refuses to choose. Open MPI 4 runs each rank alone unless it is told that it need not
     // look for its own launcher or for srun, and spins on a shared CPU unless it knows.
     let needed = [
@@ -326,16 +336,9 @@ fn defaults(service: &Service, spec: &JobSpec, host: u32, oversubscribed: bool) 
     let sharing = oversubscribed.then_some(("OMPI_MCA_mpi_oversubscribe", "1"));
     let mut variables: Variables = needed.into_iter().chain(sharing).map(variable).collect();
 
-    // Open MPI names shared memory after the machine and the local rank. Under another name than
-    // its own, this machine may be serving as several of the job's hosts.
-    if spec.hosts.len() > 1
-        && !crate::host_names::look_alike(&spec.hosts[host as usize].1, &own_name())
-        && let Ok(directory) = service.directory_for_shared_memory()
-    {
-        variables.push((
-            "OMPI_MCA_btl_vader_backing_directory".into(),
-            directory.into(),
-        ));
-    }
+    // Left to itself, Open MPI puts its files among other jobs', where only libpmix can find them,
+    // and names them alike on two hosts that are one machine.
+    let directory = service.directory_in_memory();
+    variables.extend(directory.map(|path| (SHARED_MEMORY.into(), path.into())));
     variables
 }

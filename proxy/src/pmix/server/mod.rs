@@ -1,7 +1,7 @@
 //! The process that hosts libpmix for one launch on one host.
 //!
 //! It talks to its proxy on standard input, a socket. When that closes, for whatever reason, it
-//! stops the library and removes its directory. It has every signal blocked, so that
+//! stops the library and removes its directories. It has every signal blocked, so that
 //! one that is meant for the ranks does not get in the way of that.
 
 mod binding;
@@ -11,7 +11,6 @@ mod facts;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
@@ -21,11 +20,11 @@ use nix::sys::signal::{SigSet, Signal, raise};
 use nix::sys::signalfd::SignalFd;
 
 use super::channel::{FromServer, News, Share, ToServer};
+use super::directories::{Directories, make_private};
 use super::protocol::{Downward, Layout, Member, Operation, Request, Secret, Upward};
 use crate::link::Link;
 use crate::mailbox::{Inbox, Mailbox, mailbox};
 use crate::wire::codec::{self, Frame};
-use crate::wire::describe;
 use binding::abi::{PMIX_ERR_BAD_PARAM, Status};
 use binding::{Call, Completion, Library, Name, Results, Upcall};
 pub(super) use facts::SERVER_NAME;
@@ -64,7 +63,7 @@ fn watch(socket: &UnixStream, stop: &SignalFd, directory: PathBuf) {
     while poll(&mut causes, PollTimeout::NONE) == Err(Errno::EINTR) {}
     let _ = socket.shutdown(std::net::Shutdown::Read);
     std::thread::sleep(super::SERVER_GRACE / 2);
-    drop(super::Directory(directory));
+    drop(Directories(directory));
     let _ = raise(Signal::SIGKILL);
 }
 
@@ -76,8 +75,8 @@ async fn run_server(
     let Some(ToServer::Start { secret, libraries }) = orders.recv().await else {
         return Ok(());
     };
-    make_directory(&directory)?;
-    let directory = super::Directory(directory);
+    let directory = Directories(directory);
+    directory.make()?;
     let hostname = crate::host_names::own_name();
     let (calls, mut upcalls) = mailbox();
     let library = load(&libraries)?;
@@ -115,11 +114,6 @@ async fn run_server(
     };
     server.library.stop();
     result
-}
-
-fn make_directory(path: &Path) -> Result<(), String> {
-    let made = std::fs::DirBuilder::new().mode(0o700).create(path);
-    made.map_err(|error| format!("cannot make {path:?}: {}", describe(&error)))
 }
 
 fn load(libraries: &[PathBuf]) -> Result<Library, String> {
@@ -199,8 +193,8 @@ impl Server<'_> {
     fn open(&mut self, layout: &Layout, share: &Share) -> Result<(), String> {
         let namespace = self.secret.namespace(layout.world);
         let directory = self.directory.join(layout.world.to_string());
-        make_directory(&directory)?;
-        make_directory(&directory.join("job"))?;
+        make_private(&directory)?;
+        make_private(&directory.join("job"))?;
         let local = facts::Local {
             share,
             directory: &directory,

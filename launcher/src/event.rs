@@ -126,6 +126,8 @@ pub enum Notice {
     },
     /// Output was dropped, because the job had to end and nobody read it.
     OutputDropped,
+    /// Output was dropped, because the job had to end and its files on these hosts took nothing.
+    OutputFilesHung(Vec<String>),
     /// The job has not had its turn in its pool yet.
     WaitingForSlots {
         /// Its ranks.
@@ -202,6 +204,11 @@ impl fmt::Display for Notice {
             Self::PoolLostHost { host, cause } => {
                 write!(f, "the pool goes on without {host}: {cause}")
             }
+            Self::OutputFilesHung(hosts) => write!(
+                f,
+                "dropped the rest of the output on {}, whose files were taking nothing",
+                fold(hosts)
+            ),
             Self::OutputDropped => {
                 f.write_str("dropped the rest of the output, which nobody was reading")
             }

@@ -15,6 +15,7 @@ mod faults;
 mod job_scripts;
 mod libraries;
 mod mpi_programs;
+mod output_files;
 mod pinning;
 mod pinning_flags;
 mod placement;

@@ -83,6 +83,40 @@ fn a_line_over_the_cap_is_not_held_back_or_lost() {
     assert_eq!(job.wait().success().stdout.matches('x').count(), 6_000_000);
 }
 
+#[test]
+fn a_long_line_that_another_rank_cuts_goes_on_under_its_label() {
+    let cap = 1 << 20;
+    let seen = |word| format!("until grep -q {word} out.*; do sleep .01; done");
+    let first = format!(
+        "head -c {cap} /dev/zero | tr '\\0' x; {}; echo rest",
+        seen("other")
+    );
+    for (flags, redirect, stream) in [
+        ("", ">out.all", 1),
+        ("", "&>out.all", 2),
+        ("-outfile-pattern out.%h", "", 1),
+    ] {
+        let bed = Testbed::local();
+        bed.script("first", &first);
+        bed.script("second", &format!("{}; echo other >&{stream}", seen("x")));
+        let line = format!("rankrun -l {flags} -n 1 first : -n 1 second {redirect} && cat out.*");
+        let expected = format!("[0] {}\n[1] other\n[0] rest\n", "x".repeat(cap));
+        bed.sh(&line).run().success().prints(&expected);
+    }
+}
+
+#[test]
+fn a_prompt_that_another_rank_cuts_goes_on_under_its_label() {
+    let bed = Testbed::local();
+    let line = "-l -n 1 sh -c 'printf one; rank await=2 say=three' : -n 1 rank await=1 say=two";
+    let job = bed.rankrun(line).terminal().start();
+    for (shown, next) in [("one", "1"), ("two", "2")] {
+        job.wait_for(shown, 1);
+        bed.write(next, "");
+    }
+    job.wait().success().prints("[0] one\n[1] two\n[0] three\n");
+}
+
 fn bytes_pass_through_one_rank(bed: &Testbed, flags: &str) {
     for size in [0, 1, 65_535, 65_536, 65_537, 5_000_000] {
         let bytes: Vec<u8> = (0..size).map(|index: u32| (index % 251) as u8).collect();

@@ -72,18 +72,6 @@ fn the_cause_of_a_failure_waits_for_a_slow_reader() {
 }
 
 #[test]
-fn a_fifo_that_nobody_reads_is_refused_as_an_output_file() {
-    let bed = Testbed::local();
-    bed.sh("mkfifo out out0").run().success();
-    for pattern in ["out", "out%r"] {
-        let done = bed
-            .rankrun(&format!("-outfile-pattern {pattern} -n 1 echo"))
-            .run();
-        done.status(125).says(["cannot write the output file"]);
-    }
-}
-
-#[test]
 fn a_script_with_windows_line_ends_is_explained() {
     let bed = Testbed::local();
     bed.sh(r"printf '#!/bin/sh\r\necho\r\n' > job; chmod +x job")

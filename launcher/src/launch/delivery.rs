@@ -1,13 +1,13 @@
 //! Takes the ranks' output to where the job's owner wants it, and returns its credit from there.
 
 use std::collections::HashMap;
-use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use bytes::Bytes;
+use rankrun_proxy::Seams;
 use rankrun_proxy::tree::credit::{self, Debt};
-use rankrun_proxy::wire::{Order, OutputSpec, Stream};
+use rankrun_proxy::wire::{JobSpec, Order, OutputSpec, Stream};
 
 use super::spec::from_callers_directory;
 use super::{Command, Launch};
@@ -21,8 +21,9 @@ pub(super) struct Delivery {
     /// How many pieces each sink has yet to write.
     unwritten: [usize; 2],
     is_dropping: [bool; 2],
-    /// The world and rank whose labelled line each stream is in the middle of.
-    open_line: [Option<(u32, u32)>; 2],
+    is_hurried: bool,
+    /// By stream, with a world and a rank for each writer.
+    seams: [Seams<(u32, u32)>; 2],
 }
 
 impl Delivery {
@@ -47,7 +48,7 @@ impl Delivery {
                 Output::Files(pattern) => match rankrun_proxy::single_file(pattern, stream) {
                     Some(path) => {
                         let path = from_callers_directory(job, &path)?;
-                        let opened = files.remove(&path).map_or_else(|| create(&path), Ok)?;
+                        let opened = files.remove(&path).map_or_else(|| create(job, &path), Ok)?;
                         *sink = Some(files.entry(path).or_insert(opened).clone());
                     }
                     None => *spec = OutputSpec::Files(absolute_pattern(job, pattern.as_ref())?),
@@ -60,7 +61,8 @@ impl Delivery {
             debts: HashMap::new(),
             unwritten: [0; 2],
             is_dropping: [false; 2],
-            open_line: [None; 2],
+            is_hurried: false,
+            seams: Default::default(),
         })
     }
 
@@ -75,6 +77,7 @@ impl Delivery {
     pub(super) fn deliver(
         &mut self,
         launch: &Launch,
+        spec: &JobSpec,
         world: u32,
         rank: u32,
         stream: Stream,
@@ -85,12 +88,20 @@ impl Delivery {
         match &self.sinks[index] {
             _ if self.is_dropping[index] => self.repay(launch, world, stream, cost),
             Some(sink) => {
-                let is_open = launch.job.label.is_some() && !bytes.ends_with(b"\n");
-                let open =
-                    std::mem::replace(&mut self.open_line[index], is_open.then_some((world, rank)));
-                if open.is_some_and(|open| open != (world, rank)) {
-                    // Another rank's prompt, or its very long line: a label must start a line.
-                    drop(sink.write("\n"));
+                if spec.label.is_some() {
+                    let is_mid_line = sink.is_mid_line();
+                    if is_mid_line && !self.seams[index].is_open() {
+                        // Both streams have this sink, and the line is the other's.
+                        self.seams[1 - index].interrupt();
+                    }
+                    let label = || {
+                        let label = |host| rankrun_proxy::label(spec, host, world, rank, stream);
+                        spec.host_index_of(rank).map(label).unwrap_or_default()
+                    };
+                    let seam = self.seams[index].before((world, rank), &bytes, is_mid_line, label);
+                    if !seam.is_empty() {
+                        drop(sink.write(seam));
+                    }
                 }
                 self.unwritten[index] += 1;
                 let commands = launch.commands.0.clone();
@@ -152,6 +163,17 @@ impl Delivery {
         }
     }
 
+    /// Tells the hosts, once, not to wait for output files that hang.
+    pub(super) fn hurry(&mut self, launch: &Launch, worlds: impl Iterator<Item = u32>) {
+        let has_files = self
+            .specs
+            .iter()
+            .any(|spec| matches!(spec, OutputSpec::Files(_)));
+        if has_files && !std::mem::replace(&mut self.is_hurried, true) {
+            worlds.for_each(|world| launch.seat.order(world, None, Order::Hurry));
+        }
+    }
+
     /// Whether no sink is being waited for.
     pub(super) fn is_idle(&self) -> bool {
         self.progress() == [None; 2]
@@ -169,17 +191,8 @@ impl Delivery {
     }
 }
 
-fn create(path: &Path) -> Result<Sink, Failure> {
-    let made = path
-        .parent()
-        .map_or(Ok(()), fs::create_dir_all)
-        .and_then(|()| rankrun_proxy::open_output_file(path));
-    let made = made.and_then(|file| {
-        if file.metadata()?.is_file() {
-            file.set_len(0)?;
-        }
-        Ok(file)
-    });
+fn create(job: &Job, path: &Path) -> Result<Sink, Failure> {
+    let made = rankrun_proxy::create_output_file(path, job.caller.inheritance.umask, true);
     let failure = |error| Failure::system(format!("write the output file {path:?}"), &error);
     made.map(Sink::from).map_err(failure)
 }

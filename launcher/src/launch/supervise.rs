@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use rankrun_proxy::wire::{HostId, JobSpec, Order, Report, StdinSpec, Stream};
+use rankrun_proxy::mailbox::mailbox;
+use rankrun_proxy::process::spawners;
+use rankrun_proxy::wire::{HostId, JobSpec, OUTPUT_PATIENCE, Order, Report, StdinSpec, Stream};
 use tokio::sync::oneshot;
 
 use super::control::{Action, Control, Rules};
@@ -18,10 +20,8 @@ use super::spawning::Spawner;
 use super::{Command, Launch, spec};
 use crate::pool::{FromPool, ToPool};
 use crate::stdio::feed::Feed;
-use crate::{Event, Failure, Input, InputRanks, Notice, Outcome};
+use crate::{Event, Failure, Input, InputRanks, Notice, Outcome, Output};
 
-/// How long a reader may take nothing before a job that was told to end gives up on it.
-const READER_PATIENCE: Duration = Duration::from_secs(3);
 /// How long hosts get to confirm that their ranks are stopped.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -38,10 +38,11 @@ struct Supervisor {
 }
 
 /// Runs the ranks to their end. An error means that none was started.
-pub(super) async fn run(launch: Launch, sites: Sites) -> Result<Outcome, Failure> {
+pub(super) async fn run(mut launch: Launch, sites: Sites) -> Result<Outcome, Failure> {
+    let mut spec = spec::build(&launch.job, &sites)?;
+    let mut unhandled = Vec::new();
+    let delivery = open_delivery(&mut launch, &mut unhandled).await?;
     let job = &launch.job;
-    let mut spec = spec::build(job, &sites)?;
-    let delivery = Delivery::new(job)?;
     spec.shares = launch.seat.shares.clone();
     spec.outputs = delivery.specs.clone();
     spec.on_terminal = delivery.is_on_terminal();
@@ -72,12 +73,38 @@ pub(super) async fn run(launch: Launch, sites: Sites) -> Result<Outcome, Failure
         stopping: None,
         reader_watch: None,
     };
+    unhandled
+        .into_iter()
+        .for_each(|message| supervisor.handle_pool(message));
     supervisor.serve().await;
     let (failures, outcome) = supervisor.control.finish();
     failures
         .into_iter()
         .for_each(|event| supervisor.launch.events.post(event));
     Ok(outcome)
+}
+
+/// Output files are opened on a thread, so that the job can be ended if their file system hangs.
+/// What the pool says meanwhile is kept in `unhandled`.
+async fn open_delivery(
+    launch: &mut Launch,
+    unhandled: &mut Vec<FromPool>,
+) -> Result<Delivery, Failure> {
+    let is_files = |output: &Output| matches!(output, Output::Files(_));
+    if !launch.job.outputs.iter().any(is_files) {
+        return Delivery::new(&launch.job);
+    }
+    let (job, (done, mut opened)) = (launch.job.clone(), mailbox());
+    spawners::thread("output files", move || done.post(Delivery::new(&job)))
+        .map_err(|error| Failure::system("start a thread", &error))?;
+    loop {
+        tokio::select! {
+            Some(opened) = opened.recv() => return opened,
+            next = launch.next_from_pool(None) => {
+                unhandled.extend(next.map_err(|mut failures| failures.remove(0))?);
+            }
+        }
+    }
 }
 
 /// Decides how standard input reaches its ranks, and starts reading it if they cannot.
@@ -137,6 +164,8 @@ impl Supervisor {
             }
             if self.control.was_told_to_end() && self.reader_watch.is_none() {
                 self.watch_readers();
+                self.delivery
+                    .hurry(&self.launch, self.control.open_worlds());
             }
             let own = [
                 self.stopping.as_ref().map(|(_, due)| *due),
@@ -163,7 +192,7 @@ impl Supervisor {
     fn watch_readers(&mut self) {
         self.reader_watch = Some((
             self.delivery.progress(),
-            self.launch.clock.now() + READER_PATIENCE,
+            self.launch.clock.now() + OUTPUT_PATIENCE,
         ));
     }
 
@@ -251,8 +280,9 @@ impl Supervisor {
                     stream,
                     bytes,
                 } => {
+                    let spec = self.control.spec(world);
                     self.delivery
-                        .deliver(&self.launch, world, rank, stream, bytes);
+                        .deliver(&self.launch, &spec, world, rank, stream, bytes);
                 }
                 Report::StdinTaken(host) => self
                     .feed

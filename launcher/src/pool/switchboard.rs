@@ -203,7 +203,10 @@ impl Switchboard {
         for world in launch.open_worlds.clone() {
             // Nobody reads the output any more, so it must not hold the job open.
             let credits = Stream::BOTH.map(Order::unlimited_credit);
-            for order in credits.into_iter().chain([Order::End(Ending::KILL)]) {
+            for order in credits
+                .into_iter()
+                .chain([Order::Hurry, Order::End(Ending::KILL)])
+            {
                 self.order(
                     JobId {
                         launch: number,

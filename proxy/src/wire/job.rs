@@ -82,12 +82,17 @@ impl JobSpec {
         request
     }
 
-    /// The host of one rank.
-    pub fn host_of(&self, rank: u32) -> Option<HostId> {
+    /// The host of one rank, as an index into [`hosts`](Self::hosts).
+    pub fn host_index_of(&self, rank: u32) -> Option<usize> {
         let (_, run) = self
             .numbered_runs()
             .find(|(first, run)| rank - first < run.count)?;
-        Some(self.hosts.get(run.host as usize)?.0)
+        Some(run.host as usize)
+    }
+
+    /// The host of one rank.
+    pub fn host_of(&self, rank: u32) -> Option<HostId> {
+        Some(self.hosts.get(self.host_index_of(rank)?)?.0)
     }
 }
 

@@ -12,6 +12,7 @@ mod survey;
 mod tree;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,9 @@ pub use survey::*;
 pub use tree::*;
 
 pub use crate::terms::*;
+
+/// How long a reader or a file may take nothing before a job that was told to end gives up on it.
+pub const OUTPUT_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A host's number among the hosts of one tree.
 pub type HostId = u32;
@@ -138,6 +142,8 @@ pub enum Order {
     Terminate(i32),
     /// Ends what is left of the job.
     End(Ending),
+    /// The job was told to end: output files that take nothing for [`OUTPUT_PATIENCE`] are given up.
+    Hurry,
     /// Bytes for the ranks that read standard input. None at all means end-of-file.
     Stdin(#[serde(skip)] Bytes),
     /// Asks what the ranks are doing. Answered with a [`Report::Survey`] of this number.

@@ -28,6 +28,8 @@ pub enum Report {
         #[serde(skip)]
         bytes: Bytes,
     },
+    /// This host has given up on its output files, and drops what was meant for them.
+    FilesHung(HostId),
     /// This host's ranks have taken one more piece of standard input.
     StdinTaken(HostId),
     /// They will take no more.

@@ -61,6 +61,8 @@ pub(crate) struct Control {
     /// The hosts and the names of leftovers that had to be killed.
     killed: (Vec<String>, Vec<String>),
     told_of_closed_socket: bool,
+    /// The hosts that gave up on their output files.
+    hung_files: Vec<String>,
     watch: Watch,
     actions: VecDeque<Action>,
 }
@@ -76,6 +78,7 @@ impl Control {
             exits: Vec::new(),
             killed: Default::default(),
             told_of_closed_socket: false,
+            hung_files: Vec::new(),
             watch: Watch::default(),
             actions: VecDeque::new(),
         }
@@ -161,6 +164,9 @@ impl Control {
         names.dedup();
         if !names.is_empty() {
             events.push(Event::Notice(Notice::LeftoversKilled { hosts, names }));
+        }
+        if !self.hung_files.is_empty() {
+            events.push(Event::Notice(Notice::OutputFilesHung(self.hung_files)));
         }
         let failures = self.causes.into_failures();
         (
@@ -298,6 +304,7 @@ impl Control {
                 self.killed.0.push(world.host_name(host).to_string());
                 self.killed.1.extend(names);
             }
+            Report::FilesHung(host) => self.hung_files.push(world.host_name(host).to_string()),
             Report::Stopped => {
                 world.is_stopping = false;
                 self.check_stopped();

@@ -132,18 +132,19 @@ impl Job {
         let plan = rankrun_pinning::plan_here_in(&pinning, &numbers, &variable);
         let plan = plan.map_err(|error| Trouble::Pinning(error.to_string()))?;
         reporter.send(Report::Prepared(reporter.host, Box::new(plan.clone())));
-        let early_orders = match spec.hold {
-            true => await_go(orders, &reporter).await,
-            false => Some(Vec::new()),
-        };
-        let Some(early_orders) = early_orders else {
+        let mut early_orders = Vec::new();
+        if spec.hold && !await_go(orders, &mut early_orders, &reporter).await {
             return Ok(None);
-        };
+        }
 
         let outputs = Outputs::new(spec.clone(), &roster, reporter.clone());
         let mut outputs =
             outputs.map_err(|error| Trouble::system("watch the ranks' output", error))?;
-        outputs.open_files(&roster)?;
+        tokio::select! {
+            biased;
+            opened = outputs.open_files(&roster) => opened?,
+            false = await_go(orders, &mut early_orders, &reporter) => return Ok(None),
+        }
         let pmi = Pmi::new(&spec, &roster).map_err(|error| Trouble::system("serve PMI", error))?;
         let (pmi_fd, mut variables) = pmi.contact(&spec);
         variables.push((JOB_VARIABLE, leftovers.mark().into()));
@@ -243,6 +244,7 @@ impl Job {
     fn handle_order(&mut self, order: Order) -> Result<(), Trouble> {
         match order {
             Order::Credit(stream, amount) => self.outputs.refund(stream, amount),
+            Order::Hurry => self.outputs.hurry(),
             Order::Survey(id, depth) => self.survey(id, depth),
             Order::Stdin(bytes) => self.stdin.post(bytes),
             Order::Fence(piece) => return self.handle_fence(piece),
@@ -411,15 +413,14 @@ impl Job {
     }
 }
 
-/// Holds until the launcher says to go on, or not to. Gives the orders that came meanwhile, such as
-/// the start of standard input.
-async fn await_go(orders: &mut Inbox<Order>, reporter: &Reporter) -> Option<Vec<Order>> {
-    let mut early = Vec::new();
+/// Holds until the launcher says whether to go on. The orders that come meanwhile, such as the
+/// start of standard input, are kept in `early`.
+async fn await_go(orders: &mut Inbox<Order>, early: &mut Vec<Order>, reporter: &Reporter) -> bool {
     loop {
-        match orders.recv().await? {
-            Order::Go => return Some(early),
-            Order::End(_) | Order::Terminate(_) => return None,
-            order => {
+        match orders.recv().await {
+            Some(Order::Go) => return true,
+            Some(Order::End(_) | Order::Terminate(_)) | None => return false,
+            Some(order) => {
                 if order == Order::Stop {
                     reporter.send(Report::Stopped);
                 }

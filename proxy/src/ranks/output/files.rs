@@ -1,132 +1,193 @@
 //! Output files on the ranks' own host.
 //!
-//! A thread does the writing, so that a slow file system holds up the ranks that write to it and
-//! nothing else. Each write returns its credit, just as the launcher would.
+//! Only a thread touches them, from open to close, so that a hung file system holds up the ranks
+//! that write to it and nothing else. Each write returns its credit, just as the launcher would.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::time::Duration;
 
-use super::pattern::{self, Fields};
+use tokio::time::Instant;
+
+use super::seams::Seams;
 use crate::mailbox::{Inbox, Mailbox, mailbox};
 use crate::process::spawners;
 use crate::tree::credit;
-use crate::wire::{Stream, Trouble, describe};
+use crate::wire::{OUTPUT_PATIENCE, Stream, Trouble, describe};
 
-/// An open output file, which several ranks and both streams may share.
-#[derive(Debug)]
-pub(super) struct OutputFile {
-    path: PathBuf,
-    file: File,
+/// What the thread is to do. It numbers the files in the order in which it opens them.
+enum Chore {
+    Open(PathBuf),
+    Write(usize, Stream, Vec<u8>, u32),
+    Close,
 }
 
-/// One finished write: its stream and cost, and what went wrong.
-pub(super) type Written = (Stream, u32, Result<(), Trouble>);
+/// One finished chore: the credit that it gives back, and what went wrong.
+pub(super) type Done = (Option<(Stream, u32)>, Result<(), Trouble>);
 
 pub(super) struct Files {
-    open: HashMap<PathBuf, Arc<OutputFile>>,
-    umask: u32,
-    queue: Mailbox<(Arc<OutputFile>, Stream, Vec<u8>)>,
-    pub(super) written: Inbox<Written>,
-    pub(super) unwritten: usize,
+    /// Several ranks and both streams may share a file.
+    numbers: HashMap<PathBuf, usize>,
+    /// By file, with a rank and a stream for each writer.
+    seams: Vec<Seams<(u32, Stream)>>,
+    chores: Mailbox<Chore>,
+    done: Inbox<Done>,
+    pending: usize,
+    /// When the thread last finished a chore, or got one after a rest.
+    last_progress: Instant,
+    /// For how long it may then make none. Without limit, until the job is told to end.
+    patience: Option<Duration>,
+    is_closed: bool,
+    is_abandoned: bool,
 }
 
 impl Files {
-    pub(super) fn new(umask: u32) -> io::Result<Self> {
-        let (queue, mut writes) = mailbox::<(Arc<OutputFile>, Stream, Vec<u8>)>();
-        let (done, written) = mailbox();
+    /// Files that exist are emptied if `empty` is set.
+    pub(super) fn new(umask: u32, empty: bool) -> io::Result<Self> {
+        let ((chores, mut inbox), (finished, done)) = (mailbox(), mailbox());
         spawners::thread("output files", move || {
-            while let Some((to, stream, bytes)) = writes.blocking_recv() {
-                let result = (&to.file)
-                    .write_all(&bytes)
-                    .map_err(|error| trouble(&to.path, &error));
-                done.post((stream, credit::cost(&bytes), result));
+            let mut open = Vec::new();
+            while let Some(chore) = inbox.blocking_recv() {
+                finished.post(carry_out(chore, &mut open, umask, empty));
             }
         })?;
-        let open = HashMap::new();
         Ok(Self {
-            open,
-            umask,
-            queue,
-            written,
-            unwritten: 0,
+            numbers: HashMap::new(),
+            seams: Vec::new(),
+            chores,
+            done,
+            pending: 0,
+            last_progress: Instant::now(),
+            patience: None,
+            is_closed: false,
+            is_abandoned: false,
         })
     }
 
-    /// The file that `pattern` names for one rank. It is emptied, unless the rank was spawned by
-    /// another, whose output may be in it.
-    pub(super) fn open(
+    fn post(&mut self, chore: Chore) {
+        if self.pending == 0 {
+            self.last_progress = Instant::now();
+        }
+        self.pending += 1;
+        self.chores.post(chore);
+    }
+
+    /// Has a file opened, unless it is already, and gives its number.
+    pub(super) fn open(&mut self, path: PathBuf) -> usize {
+        let number = *self.numbers.entry(path.clone()).or_insert(self.seams.len());
+        if number == self.seams.len() {
+            self.seams.push(Seams::default());
+            self.post(Chore::Open(path));
+        }
+        number
+    }
+
+    /// `label` is that of the rank's lines, if they have one.
+    pub(super) fn write(
         &mut self,
-        pattern: &OsStr,
-        fields: Fields<'_>,
-    ) -> Result<Arc<OutputFile>, Trouble> {
-        let path = pattern::file_name(pattern, fields);
-        if let Some(file) = self.open.get(&path) {
-            return Ok(file.clone());
+        file: usize,
+        (rank, stream): (u32, Stream),
+        mut bytes: Vec<u8>,
+        label: Option<impl FnOnce() -> Vec<u8>>,
+    ) {
+        let cost = credit::cost(&bytes);
+        if let Some(label) = label {
+            let seams = &mut self.seams[file];
+            let seam = seams.before((rank, stream), &bytes, seams.is_open(), label);
+            bytes.splice(..0, seam);
         }
-        let file = self
-            .create(&path, fields.world == 0)
-            .map_err(|error| trouble(&path, &error))?;
-        let file = Arc::new(OutputFile {
-            path: path.clone(),
-            file,
-        });
-        self.open.insert(path, file.clone());
-        Ok(file)
+        self.post(Chore::Write(file, stream, bytes, cost));
     }
 
-    /// New files and directories get the caller's umask, not this proxy's.
-    fn create(&self, path: &Path, empty: bool) -> io::Result<File> {
-        let mode = |full: u32| fs::Permissions::from_mode(full & !self.umask);
-        let missing: Vec<_> = path
-            .ancestors()
-            .skip(1)
-            .take_while(|d| !d.exists())
-            .collect();
-        for directory in missing
-            .into_iter()
-            .rev()
-            .filter(|d| !d.as_os_str().is_empty())
-        {
-            fs::create_dir_all(directory)?;
-            let _ = fs::set_permissions(directory, mode(0o777));
+    /// Has the files closed. Returns whether nothing is left to wait for.
+    pub(super) fn close(&mut self) -> bool {
+        if !std::mem::replace(&mut self.is_closed, true) {
+            self.post(Chore::Close);
         }
-        let is_new = !path.exists();
-        let file = open_output_file(path)?;
-        if is_new {
-            let _ = file.set_permissions(mode(0o666));
-        } else if empty && file.metadata()?.is_file() {
-            file.set_len(0)?;
-        }
-        Ok(file)
+        self.is_idle()
     }
 
-    pub(super) fn write(&mut self, to: &Arc<OutputFile>, stream: Stream, bytes: Vec<u8>) {
-        self.unwritten += 1;
-        self.queue.post((to.clone(), stream, bytes));
+    pub(super) fn is_idle(&self) -> bool {
+        self.pending == 0 || self.is_abandoned
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.is_abandoned
+    }
+
+    /// From now on, a file system that takes nothing is given up on.
+    pub(super) fn hurry(&mut self) {
+        self.patience = Some(OUTPUT_PATIENCE);
+        self.last_progress = Instant::now();
+    }
+
+    /// The next chore to end, or `None` at the moment of giving up on them all. Cancel-safe.
+    pub(super) async fn next(&mut self) -> Option<Done> {
+        if self.is_idle() {
+            return std::future::pending().await;
+        }
+        let due = self.patience.map(|patience| self.last_progress + patience);
+        let done = tokio::select! {
+            biased;
+            Some(done) = self.done.recv() => Some(done),
+            () = crate::clock::at(due) => None,
+        };
+        (self.pending, self.last_progress) = (self.pending - 1, Instant::now());
+        self.is_abandoned = done.is_none();
+        done
     }
 }
 
-/// Opens a file for appending, and makes it if it is missing. A FIFO with no reader is an error,
-/// where a plain open would wait for ever.
-pub fn open_output_file(path: &Path) -> io::Result<File> {
-    let mut options = File::options();
-    let file = options
+fn carry_out(chore: Chore, open: &mut Vec<(PathBuf, File)>, umask: u32, empty: bool) -> Done {
+    let trouble = |path: &Path, error| Trouble::OutputFile {
+        path: path.into(),
+        error: describe(&error),
+    };
+    match chore {
+        Chore::Open(path) => match create_output_file(&path, umask, empty) {
+            Ok(file) => {
+                open.push((path, file));
+                (None, Ok(()))
+            }
+            Err(error) => (None, Err(trouble(&path, error))),
+        },
+        Chore::Write(file, stream, bytes, cost) => {
+            let written = open.get_mut(file).map_or(Ok(()), |(path, file)| {
+                file.write_all(&bytes).map_err(|error| trouble(path, error))
+            });
+            (Some((stream, cost)), written)
+        }
+        Chore::Close => {
+            open.clear();
+            (None, Ok(()))
+        }
+    }
+}
+
+/// Opens a file for appending. What is missing is made, with `umask` in place of this process's.
+/// A FIFO with no reader is an error, where a plain open would wait for ever.
+pub fn create_output_file(path: &Path, umask: u32, empty: bool) -> io::Result<File> {
+    let mode = |full: u32| fs::Permissions::from_mode(full & !umask);
+    let is_missing = |directory: &&Path| !directory.as_os_str().is_empty() && !directory.exists();
+    let missing: Vec<_> = path.ancestors().skip(1).take_while(is_missing).collect();
+    for directory in missing.into_iter().rev() {
+        fs::create_dir_all(directory)?;
+        let _ = fs::set_permissions(directory, mode(0o777));
+    }
+    let is_new = !path.exists();
+    let file = File::options()
         .create(true)
         .append(true)
         .custom_flags(libc::O_NONBLOCK)
         .open(path)?;
     rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND)?;
-    Ok(file)
-}
-
-fn trouble(path: &Path, error: &io::Error) -> Trouble {
-    Trouble::OutputFile {
-        path: path.into(),
-        error: describe(error),
+    if is_new {
+        let _ = file.set_permissions(mode(0o666));
+    } else if empty && file.metadata()?.is_file() {
+        file.set_len(0)?;
     }
+    Ok(file)
 }

@@ -8,6 +8,7 @@ mod ends;
 pub(crate) mod files;
 mod lines;
 pub(crate) mod pattern;
+pub(crate) mod seams;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -19,7 +20,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use tokio::time::Instant;
 
 pub(super) use self::ends::open;
-use self::files::{Files, OutputFile, Written};
+use self::files::{Done, Files};
 use self::lines::Lines;
 use self::pattern::Fields;
 use super::Reporter;
@@ -57,7 +58,8 @@ struct Channel {
     poller: Poller,
     /// By local rank.
     pipes: Vec<Option<Pipe>>,
-    files: Vec<Arc<OutputFile>>,
+    /// The number of each local rank's file, if the stream goes to files.
+    files: Vec<usize>,
     credit: Credit,
     /// Where the last turn ran out of credit, so that the next starts after it.
     resume_at: usize,
@@ -66,7 +68,8 @@ struct Channel {
 /// What [`Outputs::ready`] found.
 pub(super) enum Ready {
     Pipes(Stream, Vec<usize>),
-    Written(Written),
+    Files(Done),
+    FilesHung,
     PromptsDue,
 }
 
@@ -99,8 +102,9 @@ impl Outputs {
             .any(|output| matches!(output, OutputSpec::Files(_)));
         Ok(Self {
             channels: [channel()?, channel()?],
+            // The output of the rank that spawned these may be in their files.
             files: has_files
-                .then(|| Files::new(spec.inheritance.umask))
+                .then(|| Files::new(spec.inheritance.umask, reporter.job.world == 0))
                 .transpose()?,
             host: roster.host,
             buffer: vec![0; FIRST_READ],
@@ -113,17 +117,33 @@ impl Outputs {
     }
 
     /// Opens every rank's files, so that a bad name stops the job before any rank starts.
-    pub(super) fn open_files(&mut self, roster: &Roster) -> Result<(), Trouble> {
+    pub(super) async fn open_files(&mut self, roster: &Roster) -> Result<(), Trouble> {
         for (stream, channel) in Stream::BOTH.into_iter().zip(&mut self.channels) {
             let output = &self.spec.outputs[stream as usize];
             if let (OutputSpec::Files(pattern), Some(files)) = (output, &mut self.files) {
                 for rank in &roster.ranks {
-                    let fields = fields(&self.spec, &self.reporter, self.host, rank.number, stream);
-                    channel.files.push(files.open(pattern, fields)?);
+                    let fields = Fields::new(
+                        &self.spec,
+                        self.host,
+                        self.reporter.job.world,
+                        rank.number,
+                        stream,
+                    );
+                    channel
+                        .files
+                        .push(files.open(pattern::file_name(pattern, fields)));
                 }
             }
         }
+        while let Some(files) = self.files.as_mut().filter(|files| !files.is_idle()) {
+            files.next().await.map_or(Ok(()), |(_, opened)| opened)?;
+        }
         Ok(())
+    }
+
+    /// The job must end, even if that loses what its files do not take.
+    pub(super) fn hurry(&mut self) {
+        self.files.iter_mut().for_each(Files::hurry);
     }
 
     pub(super) fn add(
@@ -155,14 +175,14 @@ impl Outputs {
     pub(super) async fn ready(&mut self) -> Ready {
         let [stdout, stderr] = &self.channels;
         let is_read = |channel: &Channel| channel.credit.available() && !self.draining;
-        let written = async { self.files.as_mut()?.written.recv().await };
+        let chore = async { Some(self.files.as_mut()?.next().await) };
         let due = self
             .prompts_due
             .filter(|_| self.channels.iter().all(is_read));
         tokio::select! {
             pipes = stdout.poller.ready(), if is_read(stdout) => Ready::Pipes(Stream::Stdout, pipes),
             pipes = stderr.poller.ready(), if is_read(stderr) => Ready::Pipes(Stream::Stderr, pipes),
-            Some(written) = written => Ready::Written(written),
+            Some(chore) = chore => chore.map_or(Ready::FilesHung, Ready::Files),
             () = crate::clock::at(due) => Ready::PromptsDue,
         }
     }
@@ -179,10 +199,17 @@ impl Outputs {
                     }
                 }
             }
-            Ready::Written((stream, cost, result)) => {
-                self.refund(stream, cost);
-                self.files.iter_mut().for_each(|files| files.unwritten -= 1);
+            Ready::Files((credit, result)) => {
+                credit
+                    .into_iter()
+                    .for_each(|(stream, cost)| self.refund(stream, cost));
                 return result;
+            }
+            Ready::FilesHung => {
+                self.reporter.send(Report::FilesHung(self.reporter.host));
+                for channel in self.channels.iter_mut().filter(|c| !c.files.is_empty()) {
+                    channel.credit = Credit::default();
+                }
             }
             Ready::PromptsDue => self.show_prompts(),
         }
@@ -214,7 +241,7 @@ impl Outputs {
                 }
             }
         }
-        is_drained && self.files.as_ref().is_none_or(|files| files.unwritten == 0)
+        is_drained && self.files.as_mut().is_none_or(Files::close)
     }
 
     fn read(&mut self, stream: Stream, index: usize) {
@@ -291,12 +318,8 @@ impl Outputs {
     }
 
     fn label(&self, rank: u32, stream: Stream) -> Vec<u8> {
-        let mut label = Vec::new();
-        if let Some(pattern) = &self.spec.label {
-            let fields = fields(&self.spec, &self.reporter, self.host, rank, stream);
-            pattern::fill(pattern.as_bytes(), fields, &mut label);
-        }
-        label
+        let world = self.reporter.job.world;
+        pattern::label(&self.spec, self.host, world, rank, stream)
     }
 
     fn send(&mut self, stream: Stream, index: usize, rank: u32, bytes: Vec<u8>) {
@@ -304,30 +327,30 @@ impl Outputs {
             return;
         }
         let channel = &mut self.channels[stream as usize];
+        let files = self.files.as_mut().zip(channel.files.get(index));
+        if files
+            .as_ref()
+            .is_some_and(|(files, _)| files.is_abandoned())
+        {
+            return;
+        }
         channel.credit.spend(&bytes);
-        match (&mut self.files, channel.files.get(index)) {
-            (Some(files), Some(file)) => files.write(file, stream, bytes),
-            _ => self.reporter.send(Report::Output {
+        match files {
+            Some((files, &file)) => {
+                let (spec, world) = (&self.spec, self.reporter.job.world);
+                let label = || pattern::label(spec, self.host, world, rank, stream);
+                files.write(
+                    file,
+                    (rank, stream),
+                    bytes,
+                    spec.label.is_some().then_some(label),
+                );
+            }
+            None => self.reporter.send(Report::Output {
                 rank,
                 stream,
                 bytes: bytes.into(),
             }),
         }
-    }
-}
-
-fn fields<'a>(
-    spec: &'a JobSpec,
-    reporter: &Reporter,
-    host: usize,
-    rank: u32,
-    stream: Stream,
-) -> Fields<'a> {
-    Fields {
-        rank,
-        host: &spec.hosts[host].1,
-        host_number: host,
-        world: reporter.job.world,
-        stream,
     }
 }

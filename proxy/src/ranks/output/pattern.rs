@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use crate::wire::Stream;
+use crate::wire::{JobSpec, Stream};
 
 /// What a pattern's fields stand for.
 #[derive(Clone, Copy)]
@@ -19,8 +19,37 @@ pub(crate) struct Fields<'a> {
     pub(crate) stream: Stream,
 }
 
+impl<'a> Fields<'a> {
+    /// `host` is an index into the job's hosts.
+    pub(crate) fn new(
+        spec: &'a JobSpec,
+        host: usize,
+        world: u32,
+        rank: u32,
+        stream: Stream,
+    ) -> Self {
+        Self {
+            rank,
+            host: &spec.hosts[host].1,
+            host_number: host,
+            world,
+            stream,
+        }
+    }
+}
+
+/// What starts each line of a rank's stream. `host` is an index into the job's hosts.
+pub fn label(spec: &JobSpec, host: usize, world: u32, rank: u32, stream: Stream) -> Vec<u8> {
+    let mut label = Vec::new();
+    if let Some(pattern) = &spec.label {
+        let fields = Fields::new(spec, host, world, rank, stream);
+        fill(pattern.as_bytes(), fields, &mut label);
+    }
+    label
+}
+
 /// Appends `pattern` to `out`, with its fields filled in.
-pub(crate) fn fill(mut pattern: &[u8], fields: Fields<'_>, out: &mut Vec<u8>) {
+fn fill(mut pattern: &[u8], fields: Fields<'_>, out: &mut Vec<u8>) {
     while let [byte, rest @ ..] = pattern {
         pattern = rest.get(1..).unwrap_or_default();
         // Writing to a vector cannot fail.

@@ -142,6 +142,24 @@ fn a_missing_or_prohibited_gpu_is_named_and_fails_only_a_job_that_needs_it() {
     run("--check --topology pu:2").status(2).says(["--check"]);
 }
 
+#[test]
+fn at_its_time_limit_a_check_shows_what_it_has_found() {
+    let bed = Testbed::local();
+    bed.script(
+        "ssh",
+        r#"[ ${*: -2:1} != dead ] || exec rank hang; HOST=${*: -2:1} exec sh -c "${*: -1}""#,
+    );
+    let health = "[ $HOST = well ] || rank hang";
+    let line = format!("--check --timeout 10 -hosts well,slow,dead --health-command '{health}'");
+    let shown = bed.rankrun(&line).run();
+    has_line(&shown.status(1).stdout, &["well ", "yes"]);
+    has_line(
+        &shown.stdout,
+        &["slow: ", "not done at the time limit of 10 s"],
+    );
+    has_line(&shown.stdout, &["dead: ", "no answer for 5 s"]);
+}
+
 mod multi_host {
     use super::*;
 

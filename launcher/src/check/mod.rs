@@ -9,7 +9,7 @@ use rankrun_proxy::wire::{Aspect, CheckSpec, Finding, Findings, Report, Task};
 
 pub use self::report::{Check, HostCheck};
 use crate::hosts::{Entry, key};
-use crate::launch::prepare::{Failures, Patience, Sites};
+use crate::launch::prepare::{Failures, Patience, Site, Sites};
 use crate::launch::{Launch, spec};
 use crate::placement::{Host, Placement, Run};
 use crate::{Event, Failure, Job, Notice};
@@ -21,21 +21,29 @@ impl Job {
     /// Visits all the job's hosts at once, and starts no rank.
     ///
     /// A program with an empty name is not looked for, so `Job::new("")` checks only the hosts.
+    /// A host fails if it does not answer within half of the job's time limit, or if its check is
+    /// not done within all of it.
     pub async fn check(&self) -> Result<Check, Failure> {
-        let visit = Launch::aside(self.clone(), async |launch| launch.check().await);
+        let visit = Launch::aside(self.clone(), async |launch| {
+            let limit = launch.job.time_limit.take();
+            launch.check(limit).await
+        });
         Ok(visit.await?.0)
     }
 }
 
 impl Launch {
     /// What was found, and where the ranks would run if all hosts were well.
-    async fn check(&mut self) -> Result<(Check, Placement), Failures> {
+    async fn check(&mut self, limit: Option<Duration>) -> Result<(Check, Placement), Failures> {
         let request = self.placement_request();
         let hosts = match &self.job.placement {
             Some(placement) => placement.hosts.clone(),
             None => request.hosts().map_err(|error| vec![error.into()])?,
         };
+        // A dead host must not use up the time of the others.
+        self.answers_due = limit.map(|limit| limit / 2);
         let reached = self.reach(&hosts, |_| true, Patience::UntilAll).await?;
+        self.answers_due = limit;
         let cores = self.count_cores(&hosts, &reached.answers).await?.answers;
         let planned = match self.job.placement.clone() {
             Some(placement) => placement,
@@ -72,9 +80,27 @@ impl Launch {
         let found = self.ask(&hosts, &sites.by_host, task, &[], pick).await?;
 
         let failures = [reached.failures, found.failures].concat();
-        let checked = hosts.into_iter().zip(cores).zip(found.answers);
-        let hosts = checked.map(|((host, cores), findings)| HostCheck {
-            findings: findings.unwrap_or_else(|| vec![unreachable(&host, &failures)]),
+        let now = self.clock.now();
+        let silence = |site: &Option<Site>| match (limit, site) {
+            (Some(limit), None) if now >= limit / 2 => {
+                format!(
+                    "no answer for {} s, half of the time limit",
+                    (limit / 2).as_secs_f64()
+                )
+            }
+            (Some(limit), Some(_)) if now >= limit => {
+                format!(
+                    "its check was not done at the time limit of {} s",
+                    limit.as_secs_f64()
+                )
+            }
+            _ => "the host that started its proxy was lost".into(),
+        };
+        let answers = found.answers.into_iter().zip(&sites.by_host);
+        let checked = hosts.into_iter().zip(cores).zip(answers);
+        let hosts = checked.map(|((host, cores), (findings, site))| HostCheck {
+            findings: findings
+                .unwrap_or_else(|| vec![unreachable(&host, &failures, silence(site))]),
             name: host.name,
             cores,
         });
@@ -88,7 +114,7 @@ impl Launch {
 
     /// Leaves the hosts that fail a check out of the job, if its ranks fit on the others.
     pub(crate) async fn skip_bad_hosts(&mut self) -> Result<(), Failures> {
-        let (check, planned) = self.check().await?;
+        let (check, planned) = self.check(None).await?;
         if check.passed() {
             return Ok(());
         }
@@ -150,17 +176,15 @@ fn with_clock(Findings { clock, findings }: Findings) -> Vec<Finding> {
     own.into_iter().chain(findings).collect()
 }
 
-fn unreachable(host: &Host, failures: &[Failure]) -> Finding {
+/// `silence` is what to say if no failure names the host.
+fn unreachable(host: &Host, failures: &[Failure], silence: String) -> Finding {
     let cause = failures.iter().find_map(|failure| match failure {
         Failure::Unreachable { hosts, cause } | Failure::HostLost { hosts, cause } => {
             hosts.contains(&host.name).then_some(cause)
         }
         _ => None,
     });
-    let why = cause.map_or(
-        "the host that started its proxy was lost".into(),
-        ToString::to_string,
-    );
+    let why = cause.map_or(silence, ToString::to_string);
     Finding::new(Aspect::Reachable, Err(why))
 }
 

@@ -13,7 +13,7 @@ mod spawning;
 pub(crate) mod spec;
 mod supervise;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use nix::errno::Errno;
@@ -48,9 +48,27 @@ pub(crate) struct Launch {
     pub(crate) commands: Ends<Command>,
     pub(crate) events: Mailbox<Event>,
     pub(crate) clock: Clock,
+    /// When to go on without the hosts that have not answered.
+    pub(crate) answers_due: Option<Duration>,
 }
 
 impl Launch {
+    pub(crate) fn new(
+        job: Job,
+        seat: Seat,
+        commands: Ends<Command>,
+        events: Mailbox<Event>,
+    ) -> Self {
+        Self {
+            job,
+            seat,
+            commands,
+            events,
+            clock: Clock::default(),
+            answers_due: None,
+        }
+    }
+
     /// Has `visit` ask the hosts of `job` questions, and start no rank.
     pub(crate) async fn aside<T>(
         job: Job,
@@ -58,13 +76,7 @@ impl Launch {
     ) -> Result<T, Failure> {
         let (mut commands, events) = (mailbox(), mailbox().0);
         let (seat, own_pool) = pool::find_seat(&job, &mut commands.1, &events).await?;
-        let mut launch = Self {
-            job,
-            seat,
-            commands,
-            events,
-            clock: Clock::default(),
-        };
+        let mut launch = Self::new(job, seat, commands, events);
         let found = visit(&mut launch).await;
         drop(launch);
         if let Some(pool) = own_pool {
@@ -90,13 +102,7 @@ pub(crate) async fn run(
         };
         let seat;
         (seat, own_pool) = found.map_err(|failure| vec![failure])?;
-        let mut launch = Launch {
-            job,
-            seat,
-            commands,
-            events: events.clone(),
-            clock: Clock::default(),
-        };
+        let mut launch = Launch::new(job, seat, commands, events.clone());
         let sites = launch.prepare().await?;
         supervise::run(launch, sites)
             .await

@@ -142,6 +142,7 @@ impl Launch {
                 }
             }
             let give_up = causes.due().filter(|_| patience == Patience::UntilFailure);
+            let give_up = give_up.or(self.answers_due);
             if waiting.is_empty() || give_up.is_some_and(|due| due <= self.clock.now()) {
                 break;
             }
@@ -219,17 +220,21 @@ impl Launch {
             hosts: names.keys().copied().collect(),
             task,
         };
-        [start]
-            .into_iter()
-            .chain(orders.iter().cloned())
-            .for_each(|order| self.seat.order(QUESTION, None, order));
+        // An earlier question may still be open then.
+        if self.answers_due.is_none_or(|due| self.clock.now() < due) {
+            [start]
+                .into_iter()
+                .chain(orders.iter().cloned())
+                .for_each(|order| self.seat.order(QUESTION, None, order));
+        }
         let (mut found, mut causes) = (HashMap::new(), Causes::default());
         loop {
-            let failure = match self.next_from_pool(None).await? {
+            let failure = match self.next_from_pool(self.answers_due).await? {
                 Some(FromPool::Report {
                     report: Report::Done,
                     ..
-                }) => break,
+                })
+                | None => break,
                 Some(FromPool::Report {
                     report: Report::Trouble(id, trouble),
                     ..
@@ -244,7 +249,7 @@ impl Launch {
                 Some(FromPool::Changed(id, state)) => {
                     names.get(&id).and_then(|name| state.failure(name))
                 }
-                Some(_) | None => None,
+                Some(_) => None,
             };
             failure
                 .into_iter()

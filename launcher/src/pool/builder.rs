@@ -7,7 +7,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use rankrun_proxy::JOB_VARIABLE;
-use rankrun_proxy::clock::Clock;
 use rankrun_proxy::mailbox::mailbox;
 
 use super::Pool;
@@ -106,13 +105,7 @@ impl PoolBuilder {
                 }
             }
         });
-        let launch = Launch {
-            job: self.job.clone(),
-            seat: pool.seat(),
-            commands: mailbox(),
-            events: events.clone(),
-            clock: Clock::default(),
-        };
+        let launch = Launch::new(self.job.clone(), pool.seat(), mailbox(), events.clone());
         match survey(launch).await.map(Arc::new) {
             Ok(roster) => {
                 pool.door.calls.post(Call::Share(roster.clone(), events));

@@ -128,7 +128,7 @@ pub enum Notice {
     OutputDropped,
     /// Output was dropped, because the job had to end and its files on these hosts took nothing.
     OutputFilesHung(Vec<String>),
-    /// The job has not had its turn in its pool yet.
+    /// The job has not had its turn in its pool yet. Only the first such job of a pool is told.
     WaitingForSlots {
         /// Its ranks.
         ranks: u32,

@@ -92,6 +92,35 @@ fn a_launch_has_its_own_environment_directory_limits_streams_and_status() {
 }
 
 #[test]
+fn taskset_and_nice_around_a_launch_reach_its_ranks_on_this_host_only() {
+    let script = r#"
+        cpus='grep -Po (?<=Cpus_allowed_list:\s).* /proc/self/status'
+        all=$($cpus); last=${all##*[-,]}; usual=$(nice)
+        for host in localhost b; do
+            taskset -c $last rankrun -host $host $cpus | sed "s/^$last$/last/; s/^$all$/all/"
+        done
+        nice -n 3 rankrun -host localhost sh -c 'until [ $(nice) != $0 ]; do :; done; echo $(($(nice) - $0))' $usual
+        nice -n 3 rankrun -host b sh -c 'echo $(($(nice) - $0))' $usual"#;
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    if require(cpus > 1, "two CPUs").is_some() {
+        forked(&Testbed::local(), "localhost,b", script)
+            .run()
+            .success()
+            .prints("last\nall\n3\n0\n");
+    }
+}
+
+#[test]
+fn a_descriptor_that_an_argument_names_is_the_launchs() {
+    let script = "rankrun -n 1 cat <(echo one) /dev/fd/0 <<< two
+        rankrun -n 1 dd status=none if=<(echo three) of=/dev/fd/5 5> file; cat file";
+    pool(&Testbed::local(), "", script)
+        .run()
+        .success()
+        .prints("one\ntwo\nthree\n");
+}
+
+#[test]
 fn a_launch_leaves_unread_what_its_rank_does_not_read() {
     let script = "seq 3 | while read n; do rankrun -n 1 echo $n; done";
     pool(&Testbed::local(), "", script)
@@ -191,6 +220,21 @@ fn a_launch_that_waits_long_says_so_and_its_time_limit_has_not_begun() {
         .status(0)
         .prints("a x\na late\n")
         .says_once(["1 rank", "--oversubscribe"]);
+}
+
+#[test]
+fn of_many_launches_that_wait_long_only_one_says_so() {
+    let bed = Testbed::local();
+    // The job outside the pool lasts until all three have waited for more than 10 s.
+    let script = r#"hold x
+        for i in 1 2 3; do launch --events $i.json echo late & done
+        rank await=1.json await=2.json await=3.json
+        RANKRUN_POOL= rankrun --timeout 11 -n 1 rank hang 2> /dev/null; free x; wait"#;
+    forked(&bed, "a", script)
+        .run()
+        .status(0)
+        .lines(["a x", "a late", "a late", "a late"])
+        .says_once(["still waiting"]);
 }
 
 #[test]
@@ -380,6 +424,17 @@ fn nothing_outlives_the_script() {
     pool(&bed, "", "rankrun -n 1 setsid -f sleep 600")
         .run()
         .success();
+}
+
+#[test]
+fn a_launch_that_comes_after_the_script_has_ended_is_turned_away() {
+    let bed = Testbed::local();
+    let script = "(while kill -0 $$ 2> /dev/null; do :; done; exec rankrun -n 1 rank hang) &";
+    let done = pool(&bed, "", script).run();
+    done.status(0).check(
+        !done.stderr.contains("outside the pool"),
+        "no launch outside",
+    );
 }
 
 #[test]

@@ -243,6 +243,7 @@ impl Spawner {
             spec.world.parent = Some(parent.world.name.clone());
             spec.world.preput = pending.preput;
             spec.outputs = parent.outputs.clone();
+            spec.surroundings = parent.surroundings.clone();
             (spec.on_terminal, spec.pmix) = (parent.on_terminal, parent.pmix);
 
             let world = control.start_world(spec);

@@ -138,6 +138,7 @@ pub(crate) fn build(job: &Job, sites: &Sites) -> Result<JobSpec, Failure> {
         rank_aliases: job.rank_aliases,
         pinning: pinning(job),
         shares: Vec::new(),
+        surroundings: Default::default(),
         hold: job.pinning.may_be_refused(),
     })
 }

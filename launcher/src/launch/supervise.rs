@@ -44,6 +44,7 @@ pub(super) async fn run(mut launch: Launch, sites: Sites) -> Result<Outcome, Fai
     let delivery = open_delivery(&mut launch, &mut unhandled).await?;
     let job = &launch.job;
     spec.shares = launch.seat.shares.clone();
+    spec.surroundings = launch.seat.surroundings.clone();
     spec.outputs = delivery.specs.clone();
     spec.on_terminal = delivery.is_on_terminal();
     let local = sites
@@ -311,7 +312,7 @@ impl Supervisor {
                         attached,
                     }));
             }
-            FromPool::Named(_) | FromPool::Claimed(_) => {}
+            FromPool::Named(_) | FromPool::Claimed(_) | FromPool::SayWhy => {}
         }
     }
 }

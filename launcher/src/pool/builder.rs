@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use rankrun_proxy::JOB_VARIABLE;
 use rankrun_proxy::mailbox::mailbox;
+use rankrun_proxy::wire::Surroundings;
 
 use super::Pool;
 use super::roster::{PoolHost, Roster, fingerprint};
@@ -164,6 +165,7 @@ async fn survey(mut launch: Launch) -> Result<Roster, Failures> {
         is_listed: job.hosts.is_some() || job.allocation.is_some(),
         allocation: job.allocation.as_ref().map(fingerprint),
         outer_job: job.caller.variable(JOB_VARIABLE).map(Into::into),
+        surroundings: Surroundings::here(),
     })
 }
 

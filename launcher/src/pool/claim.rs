@@ -104,14 +104,17 @@ impl Launch {
                     (self.job.time_limit, self.clock) = (time_limit, Clock::default());
                     return Ok(answer);
                 }
-                Some(_) => {}
-                None => {
-                    notice_due = None;
+                Some(FromPool::SayWhy) => {
                     let notice = Notice::WaitingForSlots {
                         ranks,
                         waited: LONG_WAIT,
                     };
                     self.events.post(Event::Notice(notice));
+                }
+                Some(_) => {}
+                None => {
+                    notice_due = None;
+                    self.seat.send(ToPool::WaitedLong);
                 }
             }
         }
@@ -126,9 +129,11 @@ impl Launch {
         {
             return;
         }
+        let has_own_cpus = self.seat.surroundings.cpus.is_some();
         let parts = grants
             .iter()
-            .filter(|grant| grant.share.slots.len() < grant.share.of as usize);
+            .filter(|grant| grant.share.slots.len() < grant.share.of as usize)
+            .filter(|grant| !(has_own_cpus && roster.hosts[grant.host].is_local));
         let parts = parts.map(|grant| (roster.hosts[grant.host].id, grant.share.clone()));
         self.seat.shares = parts.collect();
         // Slots that share cores are the pool's doing, and no news at each launch.

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use rankrun_proxy::link::{Link, greeting};
 use rankrun_proxy::mailbox::mailbox;
 use rankrun_proxy::private_socket::{self, Listener, receive_descriptor, send_descriptor};
+use rankrun_proxy::wire::Surroundings;
 use rankrun_proxy::wire::codec::{self, Message};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
@@ -141,7 +142,13 @@ pub(super) async fn join(address: &str, input: &Input) -> io::Result<Seat> {
         Input::Fd(fd) => Some(fd.as_fd()),
         Input::Null | Input::Piped => None,
     };
-    let (link, _) = greet(stream, stdin).await?;
+    let ended = || io::Error::other("it has ended");
+    let (link, _) = greet(stream, stdin)
+        .await
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => ended(),
+            _ => error,
+        })?;
 
     let ((frames, outbox), (replies, from_pool)) = (mailbox(), mailbox());
     let (welcome, roster) = oneshot::channel();
@@ -150,6 +157,10 @@ pub(super) async fn join(address: &str, input: &Input) -> io::Result<Seat> {
         Reply::Welcome(roster) => drop(welcome.take().map(|welcome| welcome.send(roster))),
         Reply::News(message) => replies.post(message),
     }));
-    let roster = roster.await.map_err(|_| io::Error::other("it has ended"))?;
-    Ok(Seat::new(Line::Far(frames), from_pool, roster))
+    let roster = roster.await.map_err(|_| ended())?;
+    let mut seat = Seat::new(Line::Far(frames), from_pool, roster);
+    if let Some(roster) = &seat.roster {
+        seat.surroundings = Surroundings::here().beyond(&roster.surroundings);
+    }
+    Ok(seat)
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use rankrun_proxy::wire::HostId;
+use rankrun_proxy::wire::{HostId, Surroundings};
 use serde::{Deserialize, Serialize};
 
 use crate::hosts::{Allocation, Entry, NameIndex};
@@ -18,6 +18,8 @@ pub(super) struct Roster {
     pub(super) allocation: Option<u64>,
     /// The job that the pool's own process is a rank of. A launch from any other is a rank's.
     pub(super) outer_job: Option<OsString>,
+    /// Those of the pool's own process.
+    pub(super) surroundings: Surroundings,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

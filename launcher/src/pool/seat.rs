@@ -9,7 +9,7 @@ use bytes::Bytes;
 use rankrun_pinning::Share;
 use rankrun_proxy::mailbox::{Inbox, Mailbox};
 use rankrun_proxy::wire::codec::{self, Frame, Message};
-use rankrun_proxy::wire::{HostId, LinkFailure, Order, Report};
+use rankrun_proxy::wire::{HostId, LinkFailure, Order, Report, Surroundings};
 use serde::{Deserialize, Serialize};
 
 use super::roster::Roster;
@@ -25,6 +25,8 @@ pub(crate) enum ToPool {
     /// Set slots aside until the launch ends. Answered with `Claimed`. `None` asks for none, and
     /// is answered like a claim that can never fit.
     Claim(Option<Claim>),
+    /// The claim has waited long. The first launch of a pool to say so is answered with `SayWhy`.
+    WaitedLong,
     /// Give this standard input to the proxy of the launcher's host. Between two processes it is
     /// `None`: the descriptor went ahead with the first words.
     HandOver(#[serde(skip)] Option<Arc<OwnedFd>>),
@@ -43,6 +45,8 @@ pub(crate) enum FromPool {
     /// The hosts of a `Reach`, in its order.
     Named(Vec<(HostId, HostState)>),
     Claimed(Answer),
+    /// Tell the user that launches wait for slots. A hundred of them may be waiting.
+    SayWhy,
     Changed(HostId, HostState),
     Report {
         world: u32,
@@ -109,6 +113,8 @@ pub(crate) struct Seat {
     pub(super) roster: Option<Arc<Roster>>,
     /// The parts of hosts that the launch's slots stand for.
     pub(crate) shares: Vec<(HostId, Share)>,
+    /// How this process differs from the pool's.
+    pub(crate) surroundings: Surroundings,
 }
 
 impl Seat {
@@ -118,6 +124,7 @@ impl Seat {
             from_pool,
             roster,
             shares: Vec::new(),
+            surroundings: Surroundings::default(),
         }
     }
 

@@ -58,6 +58,7 @@ pub(super) struct Switchboard {
     launches: HashMap<u32, Launch>,
     newest_launch: u32,
     is_closed: bool,
+    told_of_waiting: bool,
     idle_waiters: Vec<oneshot::Sender<()>>,
     /// The jobs that have yet to obey the owner's order to stop, and who waits for that.
     stopping: Option<(HashSet<JobId>, oneshot::Sender<()>)>,
@@ -86,6 +87,7 @@ impl Switchboard {
             launches: HashMap::new(),
             newest_launch: 0,
             is_closed: false,
+            told_of_waiting: false,
             idle_waiters: Vec::new(),
             stopping: None,
             sweep: is_shared,
@@ -170,6 +172,13 @@ impl Switchboard {
                 self.adopt(to_start, self.fan_out);
             }
             ToPool::Claim(claim) => self.slots.claim(number, claim),
+            ToPool::WaitedLong => {
+                if self.slots.is_waiting(number)
+                    && !std::mem::replace(&mut self.told_of_waiting, true)
+                {
+                    self.reply(number, FromPool::SayWhy);
+                }
+            }
             ToPool::HandOver(stdin) => launch.stdin = stdin,
             // The other launches go on, and need the watch on the links.
             ToPool::Suspended(_) if self.shared.is_some() => {}

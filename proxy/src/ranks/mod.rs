@@ -30,7 +30,9 @@ use crate::mailbox::{Ends, Mailbox, mailbox};
 use crate::process::keeper::{KEEPER_DIED, Keeper};
 use crate::process::{children, strays};
 use crate::readable::Readable;
-use crate::wire::{HostId, JobId, Order, Report, StdinSpec, Target, Task, Trouble, Up};
+use crate::wire::{
+    HostId, JobId, Order, Report, StdinSpec, Surroundings, Target, Task, Trouble, Up,
+};
 
 /// Sends one job's reports up the tree.
 #[derive(Clone, Debug)]
@@ -98,7 +100,10 @@ impl Host {
         };
         let reporter = self.reporter(job);
         match task {
-            Task::Run(spec) => {
+            Task::Run(mut spec) => {
+                if spec.surroundings != Surroundings::default() {
+                    Arc::make_mut(&mut spec).settle_surroundings(self.target.local);
+                }
                 let (orders, inbox) = mailbox();
                 self.jobs.insert(job, orders);
                 let pickup = self.pickup.as_mut();

@@ -35,6 +35,8 @@ pub(crate) struct Roster {
     /// This host's index among the job's.
     pub(crate) host: usize,
     pub(crate) ranks: Vec<Rank>,
+    /// Their niceness, if it is not to be this process's.
+    nice: Option<i32>,
 }
 
 impl Roster {
@@ -52,7 +54,19 @@ impl Roster {
             })
         });
         let ranks: Vec<_> = ranks.collect();
-        (!ranks.is_empty()).then_some(Self { host, ranks })
+        let nice = spec.surroundings.nice;
+        (!ranks.is_empty()).then_some(Self { host, ranks, nice })
+    }
+
+    /// Notes that a rank has started, and gives its number.
+    pub(crate) fn note_start(&mut self, index: usize, pid: Pid) -> u32 {
+        if let Some(nice) = self.nice {
+            // The group has the threads and children that the rank has started by now.
+            let group = rustix::process::Pid::from_raw(pid.as_raw());
+            let _ = rustix::process::setpriority_pgrp(group, nice);
+        }
+        self.ranks[index].pid = Some(pid);
+        self.ranks[index].number
     }
 
     pub(crate) fn find(&mut self, number: u32) -> Option<&mut Rank> {

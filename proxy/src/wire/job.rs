@@ -47,8 +47,21 @@ pub struct JobSpec {
     pub pinning: rankrun_pinning::Request,
     /// The part that the job holds of each host that it shares with others.
     pub shares: Vec<(HostId, rankrun_pinning::Share)>,
+    /// What the ranks on the launcher's host get from a launch in a pool.
+    pub surroundings: Surroundings,
     /// Whether hosts wait for [`Order::Go`](super::Order::Go) once they have prepared.
     pub hold: bool,
+}
+
+/// How the process of a launch differs from that of its pool.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// Its CPUs, as under `taskset`.
+    pub cpus: Option<rankrun_pinning::CpuSet>,
+    /// Its niceness.
+    pub nice: Option<i32>,
+    /// Its process id, if it has descriptors of its own.
+    pub pid: Option<u32>,
 }
 
 /// Consecutive ranks of one program on one host.

@@ -8,6 +8,7 @@ mod check;
 pub mod codec;
 mod job;
 mod report;
+mod surroundings;
 mod survey;
 mod tree;
 

@@ -344,9 +344,7 @@ impl Job {
 
     fn handle_start(&mut self, index: usize, pid: Pid, ends: Ends) -> Result<(), Trouble> {
         (self.unstarted, self.running) = (self.unstarted - 1, self.running + 1);
-        let rank = &mut self.roster.ranks[index];
-        rank.pid = Some(pid);
-        let number = rank.number;
+        let number = self.roster.note_start(index, pid);
         self.started.push((number, pid.as_raw()));
         self.leftovers.note_rank(pid);
         if let Some((pipes, _)) = &mut self.stdin_pending {

@@ -39,18 +39,11 @@ pub(crate) fn run(job: &Job, request: &Request) -> io::Result<u8> {
     let served = crate::runtime().and_then(|runtime| {
         runtime.block_on(async { serve(job, &script, Signals::block(job)?).await })
     });
-    script.finish(matches!(served, Ok(End::Script(_))));
-    served.map(|(End::Script(code) | End::Cut(code))| code)
+    script.finish();
+    served
 }
 
-/// How a pool has ended, with its exit status.
-enum End {
-    /// The script has exited, and its launches have ended.
-    Script(u8),
-    Cut(u8),
-}
-
-async fn serve(job: &Job, script: &Script, mut signals: Signals) -> io::Result<End> {
+async fn serve(job: &Job, script: &Script, mut signals: Signals) -> io::Result<u8> {
     let mut builder = PoolBuilder::from(job);
     builder.on_notice(|notice| _ = complain(notice, 0));
     let mut starting = std::pin::pin!(builder.start());
@@ -66,7 +59,7 @@ async fn serve(job: &Job, script: &Script, mut signals: Signals) -> io::Result<E
     };
     let mut pool = match started {
         Ok(pool) => pool,
-        Err(failure) => return Ok(End::Cut(complain(&failure, failure.code()))),
+        Err(failure) => return Ok(complain(&failure, failure.code())),
     };
     let end = async {
         script.start(&pool.listen()?)?;
@@ -82,7 +75,7 @@ async fn watch(
     grace: Duration,
     script: &Script,
     signals: &mut Signals,
-) -> io::Result<End> {
+) -> io::Result<u8> {
     script.socket.set_nonblocking(true)?;
     let mut from_keeper = UnixStream::from_std(script.socket.try_clone()?)?;
     let mut status = None;
@@ -91,11 +84,9 @@ async fn watch(
     let mut clock = rankrun_proxy::clock::Clock::default();
     let mut deadline = None;
     loop {
-        let cut = End::Cut(
-            status
-                .or(ended_by.map(|signal| 128 + signal as u8))
-                .unwrap_or(OWN_FAILURE),
-        );
+        let cut = status
+            .or(ended_by.map(|signal| 128 + signal as u8))
+            .unwrap_or(OWN_FAILURE);
         tokio::select! {
             biased;
             meaning = signals.next() => match meaning? {
@@ -124,7 +115,7 @@ async fn watch(
             },
             code = from_keeper.read_u8(), if status.is_none() => {
                 let Ok(code) = code else {
-                    return Ok(End::Cut(complain("ending the pool, because the keeper of its script was killed", OWN_FAILURE)));
+                    return Ok(complain("ending the pool, because the keeper of its script was killed", OWN_FAILURE));
                 };
                 status = Some(code);
                 pool.close();
@@ -135,7 +126,13 @@ async fn watch(
                 }
                 deadline.get_or_insert(clock.now().saturating_add(grace));
             }
-            () = pool.idle(), if status.is_some() => return Ok(End::Script(status.unwrap_or_default())),
+            () = pool.idle(), if status.is_some() => {
+                // The pool stays meanwhile, to turn away a launch that has only just been started.
+                // That would otherwise run outside it, until it is killed.
+                script.linger();
+                let _ = from_keeper.read_u8().await;
+                return Ok(cut);
+            }
             () = clock.reach(deadline) => return Ok(cut),
         }
     }

@@ -78,15 +78,15 @@ impl Script {
         let _ = (&self.socket).write_all(&[signal as u8]);
     }
 
+    /// Gives what the script left running a moment to end. The socket closes when that is over.
+    pub(super) fn linger(&self) {
+        let _ = (&self.socket).write_all(&[FINISH]);
+    }
+
     /// Ends the script and all that it started, and waits until they are gone. The pool's proxies
     /// must be gone already.
-    pub(super) fn finish(self, is_patient: bool) {
-        let _ = self.socket.set_nonblocking(false);
-        if is_patient {
-            let _ = (&self.socket).write_all(&[FINISH]);
-        } else {
-            let _ = self.socket.shutdown(std::net::Shutdown::Write);
-        }
+    pub(super) fn finish(self) {
+        let _ = self.socket.shutdown(std::net::Shutdown::Write);
         if waitpid(self.keeper, None) != Ok(WaitStatus::Exited(self.keeper, 0)) {
             strays::sweep();
         }

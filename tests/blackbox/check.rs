@@ -1,8 +1,6 @@
 //! Before the job: `--check`, a site's health command, `--exclude` and `--skip-bad-hosts`.
 
-use rankrun_tests::{Signal, Testbed, binaries};
-
-use crate::watch::has_line;
+use rankrun_tests::{Signal, Testbed, binaries, has_line};
 
 /// Stands in for a site's test of a device, which fails on one host.
 const SICK_C: &str = r#"[ "$(hostname)" != c ] || { echo "card 1 is missing"; exit 3; }"#;

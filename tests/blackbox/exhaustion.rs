@@ -4,9 +4,7 @@
 
 use std::time::Duration;
 
-use rankrun_tests::{Finished, Testbed};
-
-use crate::watch::MemoryCap;
+use rankrun_tests::{Finished, MemoryCap, Testbed};
 
 /// The two ways in which a rank's output travels: from this host, and through an inner proxy.
 const ROUTES: [&str; 2] = ["", "-launcher fork -hosts b,c --fan-out 1"];

@@ -103,6 +103,15 @@ impl Finished {
     }
 }
 
+/// Fails unless one line of `text` has all of `words`.
+#[track_caller]
+pub fn has_line(text: &str, words: &[&str]) {
+    let found = text
+        .lines()
+        .any(|line| words.iter().all(|word| line.contains(word)));
+    assert!(found, "no line has {words:?} in:\n{text}");
+}
+
 /// The start and end of a long text.
 fn clip(text: &str) -> String {
     const KEPT: usize = 2000;

@@ -24,6 +24,7 @@
 mod bed;
 mod finished;
 mod hosts;
+mod memory_cap;
 mod mpi;
 mod process;
 mod run;
@@ -34,8 +35,9 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bed::Testbed;
-pub use finished::Finished;
+pub use finished::{Finished, has_line};
 pub use hosts::{Hosts, docker_image};
+pub use memory_cap::MemoryCap;
 pub use mpi::Mpi;
 pub use nix::sys::signal::Signal;
 pub use process::Process;

@@ -18,12 +18,9 @@ use super::delivery::Delivery;
 use super::prepare::Sites;
 use super::spawning::Spawner;
 use super::{Command, Launch, spec};
-use crate::pool::{FromPool, ToPool};
+use crate::pool::{FromPool, STOP_PATIENCE, ToPool};
 use crate::stdio::feed::Feed;
 use crate::{Event, Failure, Input, InputRanks, Notice, Outcome, Output};
-
-/// How long hosts get to confirm that their ranks are stopped.
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 struct Supervisor {
     launch: Launch,

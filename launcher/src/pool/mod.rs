@@ -36,7 +36,7 @@ use crate::launch::Command;
 use crate::{Event, Failure, Job, Launcher, Notice, RunningJob};
 
 /// How long hosts get to confirm that their ranks are stopped.
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const STOP_PATIENCE: Duration = Duration::from_secs(2);
 /// Ample time for a word to go out on a link that is idle.
 const WRITE_TIME: Duration = Duration::from_millis(10);
 

@@ -40,7 +40,8 @@ pub(super) enum Call {
     ShutDown(oneshot::Sender<()>),
 }
 
-struct Launch {
+/// A launch that has a seat, or whose ranks have yet to end.
+struct SeatedLaunch {
     /// `None` once it has left.
     replies: Option<Mailbox<FromPool>>,
     open_worlds: BTreeSet<u32>,
@@ -55,7 +56,7 @@ pub(super) struct Switchboard {
     members: Members,
     shared: Option<(Arc<Roster>, Mailbox<Event>)>,
     slots: Slots,
-    launches: HashMap<u32, Launch>,
+    launches: HashMap<u32, SeatedLaunch>,
     newest_launch: u32,
     is_closed: bool,
     told_of_waiting: bool,
@@ -120,7 +121,7 @@ impl Switchboard {
         match call {
             Call::Sit(..) if self.is_closed => {}
             Call::Sit(number, replies) => {
-                let launch = Launch {
+                let launch = SeatedLaunch {
                     replies: Some(replies),
                     open_worlds: BTreeSet::new(),
                     stdin: None,
@@ -135,7 +136,7 @@ impl Switchboard {
                 self.shared = Some((roster, events));
             }
             Call::Terminate(signal, count) => {
-                let is_at_work = |&(&number, launch): &(&u32, &Launch)| {
+                let is_at_work = |&(&number, launch): &(&u32, &SeatedLaunch)| {
                     launch.replies.is_some()
                         && (!launch.open_worlds.is_empty() || self.slots.is_waiting(number))
                 };
@@ -230,7 +231,8 @@ impl Switchboard {
     }
 
     fn forget_if_gone(&mut self, number: u32) {
-        let is_gone = |launch: &Launch| launch.replies.is_none() && launch.open_worlds.is_empty();
+        let is_gone =
+            |launch: &SeatedLaunch| launch.replies.is_none() && launch.open_worlds.is_empty();
         if self.launches.get(&number).is_some_and(is_gone) {
             self.launches.remove(&number);
             self.slots.release(number);
@@ -333,7 +335,7 @@ impl Switchboard {
         let jobs = self
             .launches
             .iter()
-            .flat_map(|(&launch, Launch { open_worlds, .. })| {
+            .flat_map(|(&launch, SeatedLaunch { open_worlds, .. })| {
                 open_worlds
                     .iter()
                     .map(move |&world| JobId { launch, world })
@@ -350,7 +352,7 @@ impl Switchboard {
     }
 
     fn reply(&self, launch: u32, message: FromPool) {
-        if let Some(Launch {
+        if let Some(SeatedLaunch {
             replies: Some(replies),
             ..
         }) = self.launches.get(&launch)

@@ -9,6 +9,7 @@ mod this_host;
 pub(crate) use self::matching::look_alike;
 pub use self::matching::{NameIndex, key};
 pub use self::range::{Span, fold};
+pub(crate) use self::this_host::own_addresses;
 pub use self::this_host::{LOCALHOST, ThisHost, own_name};
 
 /// `request` as it holds on the host called `name`.

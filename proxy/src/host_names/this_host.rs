@@ -7,7 +7,7 @@ use std::cell::OnceCell;
 use std::fs;
 use std::net::IpAddr;
 
-use nix::sys::socket::SockaddrStorage;
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 
 use super::matching::{NameIndex, key, look_alike, short};
 
@@ -19,6 +19,16 @@ pub fn own_name() -> String {
     let name = nix::unistd::gethostname().unwrap_or_default();
     let name = name.into_string().ok().filter(|name| !name.is_empty());
     name.unwrap_or_else(|| LOCALHOST.into())
+}
+
+/// This machine's addresses, each with its interface.
+pub(crate) fn own_addresses() -> nix::Result<impl Iterator<Item = (InterfaceAddress, IpAddr)>> {
+    Ok(getifaddrs()?.filter_map(|entry| {
+        let address = entry.address?;
+        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
+        let v6 = address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip()));
+        Some((entry, v4.or(v6)?))
+    }))
 }
 
 /// This machine, with what has been found out about it so far.
@@ -70,12 +80,8 @@ impl<'a> ThisHost<'a> {
 
     fn addresses(&self) -> &[IpAddr] {
         self.addresses.get_or_init(|| {
-            let ip = |address: SockaddrStorage| {
-                let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
-                v4.or(address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
-            };
-            let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
-            entries.filter_map(|entry| ip(entry.address?)).collect()
+            let all = own_addresses().into_iter().flatten();
+            all.map(|(_, address)| address).collect()
         })
     }
 

@@ -17,7 +17,7 @@ pub(super) enum ToServer {
         libraries: Vec<PathBuf>,
     },
     /// A world has ranks here.
-    Open(Layout, Share),
+    Open(Layout, LocalShare),
     /// They are gone.
     Close(u32),
     Launcher(Downward),
@@ -25,7 +25,7 @@ pub(super) enum ToServer {
 
 /// This host's part of a world.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Share {
+pub(super) struct LocalShare {
     /// An index into the layout's hosts.
     pub(super) host: u32,
     /// The CPUs that each of its ranks is bound to. Empty if they are not bound.

@@ -19,7 +19,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
-use super::channel::{FromServer, News, Share, ToServer};
+use super::channel::{FromServer, LocalShare, News, ToServer};
 use super::directories::{Directories, Name};
 use super::locate::Client;
 use super::{Downward, Layout, SERVER_FLAG, SERVER_GRACE, Secret};
@@ -58,7 +58,7 @@ struct State {
 #[derive(Debug)]
 struct Registration {
     spec: Arc<JobSpec>,
-    share: Share,
+    share: LocalShare,
     ranks: usize,
     news: Mailbox<News>,
     /// Other hosts' fetches that came before any rank here had connected.
@@ -84,7 +84,7 @@ impl Service {
         &self,
         world: u32,
         spec: Arc<JobSpec>,
-        share: Share,
+        share: LocalShare,
         ranks: usize,
     ) -> Inbox<News> {
         let (news, inbox) = mailbox();

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::channel::{News, Share};
+use super::channel::{LocalShare, News};
 use super::server::SERVER_NAME;
 use super::service::{self, Service};
 use super::{Answer, Downward, SERVER_GRACE, Secret, Upward, directories, relay};
@@ -83,7 +83,7 @@ impl World {
         let all_ranks = service.ranks() + ranks;
         let oversubscribed = all_ranks > 1 && all_ranks > cpu_count();
         let universe_size = spec.world.universe_size.or(spec.pmix.slots);
-        let share = Share {
+        let share = LocalShare {
             host,
             cpus,
             oversubscribed,

@@ -17,6 +17,7 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use super::handshake::{self, Key};
 use super::{Reader, Ticket, Writer};
+use crate::host_names::own_addresses;
 
 /// How many callers beyond the awaited hosts' own may be in mid-handshake.
 pub(super) const SPARE_CALLERS: usize = 128;
@@ -187,18 +188,12 @@ impl Listener {
 
 /// The addresses that proxies should call: one of `interface`, else all that others could reach.
 fn addresses(interface: Option<&str>) -> Result<Vec<IpAddr>, ListenError> {
-    let mut all: Vec<(String, IpAddr)> = nix::ifaddrs::getifaddrs()
+    let mut all: Vec<(String, IpAddr)> = own_addresses()
         .map_err(io::Error::from)?
-        .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP))
-        .filter_map(|entry| {
-            let address = entry.address?;
-            let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
-            // A link-local address means nothing without the caller's own interface.
-            let v6 = address
-                .as_sockaddr_in6()
-                .filter(|v6| !v6.ip().is_unicast_link_local());
-            Some((entry.interface_name, v4.or(v6.map(|v6| v6.ip().into()))?))
-        })
+        .filter(|(entry, _)| entry.flags.contains(InterfaceFlags::IFF_UP))
+        // A link-local address means nothing without the caller's own interface.
+        .filter(|(_, address)| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()))
+        .map(|(entry, address)| (entry.interface_name, address))
         .collect();
     all.sort_by_key(|(_, address)| address.is_ipv6());
     let Some(wanted) = interface else {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::binding::Library;
 use super::binding::abi::*;
-use crate::pmix::channel::Share;
+use crate::pmix::channel::LocalShare;
 use crate::pmix::protocol::{Info, Layout, Value};
 
 /// The server's own namespace, which ranks find in its address.
@@ -52,7 +52,7 @@ pub(super) fn server_settings(hostname: &str, directory: &Path) -> Vec<Info> {
 
 /// What only a host with ranks of a world says about it.
 pub(super) struct Local<'a> {
-    pub(super) share: &'a Share,
+    pub(super) share: &'a LocalShare,
     /// For the ranks' temporary files.
     pub(super) directory: &'a Path,
     /// The node rank of its first rank. Node ranks count through all worlds on a host.

@@ -19,7 +19,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, raise};
 use nix::sys::signalfd::SignalFd;
 
-use super::channel::{FromServer, News, Share, ToServer};
+use super::channel::{FromServer, LocalShare, News, ToServer};
 use super::directories::{Directories, make_private};
 use super::protocol::{Downward, Layout, Member, Operation, Request, Secret, Upward};
 use crate::link::Link;
@@ -190,7 +190,7 @@ impl Server<'_> {
         Ok(())
     }
 
-    fn open(&mut self, layout: &Layout, share: &Share) -> Result<(), String> {
+    fn open(&mut self, layout: &Layout, share: &LocalShare) -> Result<(), String> {
         let namespace = self.secret.namespace(layout.world);
         let directory = self.directory.join(layout.world.to_string());
         make_private(&directory)?;

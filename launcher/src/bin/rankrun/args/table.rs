@@ -137,19 +137,23 @@ pub(super) fn most_like(name: &str) -> Option<String> {
     let name = name.to_lowercase();
     let effective = GROUPS.iter().filter(|(group, _)| *group != Group::Inert);
     let command = effective.fold(empty(), |command, (_, add_flags)| add_flags(command));
-    let names = command.get_arguments().flat_map(|arg| {
-        let long = arg
-            .get_long()
-            .into_iter()
-            .chain(arg.get_all_aliases().unwrap_or_default());
-        long.map(String::from)
-            .chain(arg.get_short().map(String::from))
-    });
-    names
+    command
+        .get_arguments()
+        .flat_map(names)
         .map(|known| (strsim::jaro_winkler(&name, &known), known))
         .filter(|(likeness, _)| *likeness >= CLOSE)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, known)| known)
+}
+
+/// Every name of a flag, without dashes.
+fn names(arg: &Arg) -> impl Iterator<Item = String> {
+    let long = arg
+        .get_long()
+        .into_iter()
+        .chain(arg.get_all_aliases().unwrap_or_default());
+    long.map(String::from)
+        .chain(arg.get_short().map(String::from))
 }
 
 #[cfg(test)]
@@ -173,15 +177,6 @@ mod tests {
 
     /// Every way to type every flag.
     fn spellings() -> Vec<String> {
-        let names = |arg: &Arg| {
-            let long = arg
-                .get_long()
-                .into_iter()
-                .chain(arg.get_all_aliases().unwrap_or_default());
-            long.map(String::from)
-                .chain(arg.get_short().map(String::from))
-                .collect::<Vec<_>>()
-        };
         let names: Vec<String> = whole().get_arguments().flat_map(names).collect();
         names
             .iter()

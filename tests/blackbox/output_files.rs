@@ -63,3 +63,20 @@ fn a_file_system_that_hangs_on_open_does_not_outlast_the_time_limit() {
     }
     assert!(!bed.dir().join("ran").exists());
 }
+
+#[test]
+fn the_time_limit_still_holds_when_only_a_hung_write_is_left() {
+    let bed = Testbed::local();
+    let start = |status| {
+        bed.sh(&format!(
+            "mkfifo {status}.0; exec 3<>{status}.0
+            rankrun --grace .1 --timeout 4 -outfile-pattern {status}.%r -n 1 rank init flood=2000 finalize exit={status}"
+        ))
+        .start()
+    };
+    for (job, status) in [(start(0), 124), (start(3), 3)] {
+        job.wait()
+            .status(status)
+            .says(["dropped the rest of the output"]);
+    }
+}

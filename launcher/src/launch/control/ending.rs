@@ -112,6 +112,8 @@ impl Control {
                 self.order_all(&Order::Terminate(signal));
                 self.check_ranks_ended(now);
             }
+            // Only its output is left, and a job that may lose that has not succeeded.
+            Stage::Killing if self.causes.is_empty() => self.causes.add(failure, now),
             Stage::Terminating(..) | Stage::Killing => {}
         }
     }

@@ -100,7 +100,8 @@ impl Control {
                 Some(self.rules.time_limit.map_or(due, |limit| limit.min(due)))
             }
             Stage::Doomed(due) | Stage::Terminating(_, due) => Some(due),
-            Stage::Killing => None,
+            // Output that nobody takes can hold the job open.
+            Stage::Killing => self.rules.time_limit.filter(|_| !self.was_told_to_end),
         };
         [stage, self.causes.due(), self.watch.deadline()]
             .into_iter()
@@ -195,7 +196,9 @@ impl Control {
         self.watch.handle_time(&self.worlds, now);
         let limit = self.rules.time_limit.filter(|&limit| limit <= now);
         match (self.stage, limit) {
-            (Stage::Running | Stage::Finishing(_), Some(limit)) => {
+            (Stage::Running | Stage::Finishing(_) | Stage::Killing, Some(limit))
+                if !self.was_told_to_end =>
+            {
                 self.end_gracefully(Failure::TimeLimit(limit), libc::SIGTERM, now);
             }
             (Stage::Doomed(due) | Stage::Terminating(_, due), _) if due <= now => {

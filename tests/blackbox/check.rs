@@ -1,8 +1,6 @@
 //! Before the job: `--check`, a site's health command, `--exclude` and `--skip-bad-hosts`.
 
-use rankrun_tests::{Signal, Testbed, binaries};
-
-use crate::watch::has_line;
+use rankrun_tests::{Signal, Testbed, binaries, has_line};
 
 /// Stands in for a site's test of a device, which fails on one host.
 const SICK_C: &str = r#"[ "$(hostname)" != c ] || { echo "card 1 is missing"; exit 3; }"#;
@@ -140,6 +138,24 @@ fn a_missing_or_prohibited_gpu_is_named_and_fails_only_a_job_that_needs_it() {
         .lines(["0", "1", "0", "1"])
         .says_once(["without n[3-4]", "prohibited"]);
     run("--check --topology pu:2").status(2).says(["--check"]);
+}
+
+#[test]
+fn at_its_time_limit_a_check_shows_what_it_has_found() {
+    let bed = Testbed::local();
+    bed.script(
+        "ssh",
+        r#"[ ${*: -2:1} != dead ] || exec rank hang; HOST=${*: -2:1} exec sh -c "${*: -1}""#,
+    );
+    let health = "[ $HOST = well ] || rank hang";
+    let line = format!("--check --timeout 10 -hosts well,slow,dead --health-command '{health}'");
+    let shown = bed.rankrun(&line).run();
+    has_line(&shown.status(1).stdout, &["well ", "yes"]);
+    has_line(
+        &shown.stdout,
+        &["slow: ", "not done at the time limit of 10 s"],
+    );
+    has_line(&shown.stdout, &["dead: ", "no answer for 5 s"]);
 }
 
 mod multi_host {

@@ -7,8 +7,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use rankrun_proxy::JOB_VARIABLE;
-use rankrun_proxy::clock::Clock;
 use rankrun_proxy::mailbox::mailbox;
+use rankrun_proxy::wire::Surroundings;
 
 use super::Pool;
 use super::roster::{PoolHost, Roster, fingerprint};
@@ -106,13 +106,7 @@ impl PoolBuilder {
                 }
             }
         });
-        let launch = Launch {
-            job: self.job.clone(),
-            seat: pool.seat(),
-            commands: mailbox(),
-            events: events.clone(),
-            clock: Clock::default(),
-        };
+        let launch = Launch::new(self.job.clone(), pool.seat(), mailbox(), events.clone());
         match survey(launch).await.map(Arc::new) {
             Ok(roster) => {
                 pool.door.calls.post(Call::Share(roster.clone(), events));
@@ -171,6 +165,7 @@ async fn survey(mut launch: Launch) -> Result<Roster, Failures> {
         is_listed: job.hosts.is_some() || job.allocation.is_some(),
         allocation: job.allocation.as_ref().map(fingerprint),
         outer_job: job.caller.variable(JOB_VARIABLE).map(Into::into),
+        surroundings: Surroundings::here(),
     })
 }
 

@@ -40,7 +40,8 @@ pub(super) enum Call {
     ShutDown(oneshot::Sender<()>),
 }
 
-struct Launch {
+/// A launch that has a seat, or whose ranks have yet to end.
+struct SeatedLaunch {
     /// `None` once it has left.
     replies: Option<Mailbox<FromPool>>,
     open_worlds: BTreeSet<u32>,
@@ -55,9 +56,10 @@ pub(super) struct Switchboard {
     members: Members,
     shared: Option<(Arc<Roster>, Mailbox<Event>)>,
     slots: Slots,
-    launches: HashMap<u32, Launch>,
+    launches: HashMap<u32, SeatedLaunch>,
     newest_launch: u32,
     is_closed: bool,
+    told_of_waiting: bool,
     idle_waiters: Vec<oneshot::Sender<()>>,
     /// The jobs that have yet to obey the owner's order to stop, and who waits for that.
     stopping: Option<(HashSet<JobId>, oneshot::Sender<()>)>,
@@ -86,6 +88,7 @@ impl Switchboard {
             launches: HashMap::new(),
             newest_launch: 0,
             is_closed: false,
+            told_of_waiting: false,
             idle_waiters: Vec::new(),
             stopping: None,
             sweep: is_shared,
@@ -118,7 +121,7 @@ impl Switchboard {
         match call {
             Call::Sit(..) if self.is_closed => {}
             Call::Sit(number, replies) => {
-                let launch = Launch {
+                let launch = SeatedLaunch {
                     replies: Some(replies),
                     open_worlds: BTreeSet::new(),
                     stdin: None,
@@ -133,7 +136,7 @@ impl Switchboard {
                 self.shared = Some((roster, events));
             }
             Call::Terminate(signal, count) => {
-                let is_at_work = |&(&number, launch): &(&u32, &Launch)| {
+                let is_at_work = |&(&number, launch): &(&u32, &SeatedLaunch)| {
                     launch.replies.is_some()
                         && (!launch.open_worlds.is_empty() || self.slots.is_waiting(number))
                 };
@@ -170,6 +173,13 @@ impl Switchboard {
                 self.adopt(to_start, self.fan_out);
             }
             ToPool::Claim(claim) => self.slots.claim(number, claim),
+            ToPool::WaitedLong => {
+                if self.slots.is_waiting(number)
+                    && !std::mem::replace(&mut self.told_of_waiting, true)
+                {
+                    self.reply(number, FromPool::SayWhy);
+                }
+            }
             ToPool::HandOver(stdin) => launch.stdin = stdin,
             // The other launches go on, and need the watch on the links.
             ToPool::Suspended(_) if self.shared.is_some() => {}
@@ -203,7 +213,10 @@ impl Switchboard {
         for world in launch.open_worlds.clone() {
             // Nobody reads the output any more, so it must not hold the job open.
             let credits = Stream::BOTH.map(Order::unlimited_credit);
-            for order in credits.into_iter().chain([Order::End(Ending::KILL)]) {
+            for order in credits
+                .into_iter()
+                .chain([Order::Hurry, Order::End(Ending::KILL)])
+            {
                 self.order(
                     JobId {
                         launch: number,
@@ -218,7 +231,8 @@ impl Switchboard {
     }
 
     fn forget_if_gone(&mut self, number: u32) {
-        let is_gone = |launch: &Launch| launch.replies.is_none() && launch.open_worlds.is_empty();
+        let is_gone =
+            |launch: &SeatedLaunch| launch.replies.is_none() && launch.open_worlds.is_empty();
         if self.launches.get(&number).is_some_and(is_gone) {
             self.launches.remove(&number);
             self.slots.release(number);
@@ -321,7 +335,7 @@ impl Switchboard {
         let jobs = self
             .launches
             .iter()
-            .flat_map(|(&launch, Launch { open_worlds, .. })| {
+            .flat_map(|(&launch, SeatedLaunch { open_worlds, .. })| {
                 open_worlds
                     .iter()
                     .map(move |&world| JobId { launch, world })
@@ -338,7 +352,7 @@ impl Switchboard {
     }
 
     fn reply(&self, launch: u32, message: FromPool) {
-        if let Some(Launch {
+        if let Some(SeatedLaunch {
             replies: Some(replies),
             ..
         }) = self.launches.get(&launch)

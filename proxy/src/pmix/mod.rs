@@ -14,6 +14,7 @@
 //! after a proxy was killed.
 
 mod channel;
+mod directories;
 mod locate;
 mod protocol;
 mod relay;
@@ -23,7 +24,6 @@ mod world;
 
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -51,29 +51,9 @@ pub(crate) fn is_server(pid: nix::unistd::Pid) -> bool {
     name.trim_ascii_end() == SERVER_PROCESS.to_bytes()
 }
 
-/// A directory that is removed, with all that it holds, when this is dropped.
-#[derive(Debug)]
-struct Directory(PathBuf);
-
-impl Drop for Directory {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.0);
-    }
-}
-
 /// `MPI_UNIVERSE_SIZE` for a world on a machine whose slots nobody has counted.
 fn default_universe(size: u32) -> u32 {
     size.max(crate::process::cpu_count().min(1 << 16) as u32)
-}
-
-/// Whether two host names agree up to their first dots.
-fn is_same_host(one: &str, other: &str) -> bool {
-    one.split('.').next() == other.split('.').next()
-}
-
-fn hostname() -> String {
-    let name = nix::unistd::gethostname().unwrap_or_default();
-    name.to_string_lossy().into_owned()
 }
 
 /// The two halves of `NAME=value`.

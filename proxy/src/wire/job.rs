@@ -47,8 +47,21 @@ pub struct JobSpec {
     pub pinning: rankrun_pinning::Request,
     /// The part that the job holds of each host that it shares with others.
     pub shares: Vec<(HostId, rankrun_pinning::Share)>,
+    /// What the ranks on the launcher's host get from a launch in a pool.
+    pub surroundings: Surroundings,
     /// Whether hosts wait for [`Order::Go`](super::Order::Go) once they have prepared.
     pub hold: bool,
+}
+
+/// How the process of a launch differs from that of its pool.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// Its CPUs, as under `taskset`.
+    pub cpus: Option<rankrun_pinning::CpuSet>,
+    /// Its niceness.
+    pub nice: Option<i32>,
+    /// Its process id, if it has descriptors of its own.
+    pub pid: Option<u32>,
 }
 
 /// Consecutive ranks of one program on one host.
@@ -72,12 +85,27 @@ impl JobSpec {
         })
     }
 
-    /// The host of one rank.
-    pub fn host_of(&self, rank: u32) -> Option<HostId> {
+    /// How ranks are bound on the host with this index.
+    pub(crate) fn pinning_on(&self, host: usize) -> rankrun_pinning::Request {
+        let (id, name) = &self.hosts[host];
+        let mut request = crate::host_names::request_on(&self.pinning, name);
+        if let Some((_, share)) = self.shares.iter().find(|(host, _)| host == id) {
+            request.share = Some(share.clone());
+        }
+        request
+    }
+
+    /// The host of one rank, as an index into [`hosts`](Self::hosts).
+    pub fn host_index_of(&self, rank: u32) -> Option<usize> {
         let (_, run) = self
             .numbered_runs()
             .find(|(first, run)| rank - first < run.count)?;
-        Some(self.hosts.get(run.host as usize)?.0)
+        Some(run.host as usize)
+    }
+
+    /// The host of one rank.
+    pub fn host_of(&self, rank: u32) -> Option<HostId> {
+        Some(self.hosts.get(self.host_index_of(rank)?)?.0)
     }
 }
 

@@ -61,6 +61,8 @@ pub(crate) struct Control {
     /// The hosts and the names of leftovers that had to be killed.
     killed: (Vec<String>, Vec<String>),
     told_of_closed_socket: bool,
+    /// The hosts that gave up on their output files.
+    hung_files: Vec<String>,
     watch: Watch,
     actions: VecDeque<Action>,
 }
@@ -76,6 +78,7 @@ impl Control {
             exits: Vec::new(),
             killed: Default::default(),
             told_of_closed_socket: false,
+            hung_files: Vec::new(),
             watch: Watch::default(),
             actions: VecDeque::new(),
         }
@@ -97,7 +100,8 @@ impl Control {
                 Some(self.rules.time_limit.map_or(due, |limit| limit.min(due)))
             }
             Stage::Doomed(due) | Stage::Terminating(_, due) => Some(due),
-            Stage::Killing => None,
+            // Output that nobody takes can hold the job open.
+            Stage::Killing => self.rules.time_limit.filter(|_| !self.was_told_to_end),
         };
         [stage, self.causes.due(), self.watch.deadline()]
             .into_iter()
@@ -162,6 +166,9 @@ impl Control {
         if !names.is_empty() {
             events.push(Event::Notice(Notice::LeftoversKilled { hosts, names }));
         }
+        if !self.hung_files.is_empty() {
+            events.push(Event::Notice(Notice::OutputFilesHung(self.hung_files)));
+        }
         let failures = self.causes.into_failures();
         (
             events,
@@ -189,7 +196,9 @@ impl Control {
         self.watch.handle_time(&self.worlds, now);
         let limit = self.rules.time_limit.filter(|&limit| limit <= now);
         match (self.stage, limit) {
-            (Stage::Running | Stage::Finishing(_), Some(limit)) => {
+            (Stage::Running | Stage::Finishing(_) | Stage::Killing, Some(limit))
+                if !self.was_told_to_end =>
+            {
                 self.end_gracefully(Failure::TimeLimit(limit), libc::SIGTERM, now);
             }
             (Stage::Doomed(due) | Stage::Terminating(_, due), _) if due <= now => {
@@ -298,6 +307,7 @@ impl Control {
                 self.killed.0.push(world.host_name(host).to_string());
                 self.killed.1.extend(names);
             }
+            Report::FilesHung(host) => self.hung_files.push(world.host_name(host).to_string()),
             Report::Stopped => {
                 world.is_stopping = false;
                 self.check_stopped();

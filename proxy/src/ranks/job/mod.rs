@@ -128,25 +128,23 @@ impl Job {
         let variable =
             |name: &str| Some(first?.get(std::ffi::OsStr::new(name))?.to_str()?.to_owned());
         let numbers: Vec<_> = roster.ranks.iter().map(|rank| rank.number).collect();
-        let mut pinning = spec.pinning.on_host(&spec.hosts[roster.host].1);
-        if let Some((_, share)) = spec.shares.iter().find(|(host, _)| *host == reporter.host) {
-            pinning.share = Some(share.clone());
-        }
+        let pinning = spec.pinning_on(roster.host);
         let plan = rankrun_pinning::plan_here_in(&pinning, &numbers, &variable);
         let plan = plan.map_err(|error| Trouble::Pinning(error.to_string()))?;
         reporter.send(Report::Prepared(reporter.host, Box::new(plan.clone())));
-        let early_orders = match spec.hold {
-            true => await_go(orders, &reporter).await,
-            false => Some(Vec::new()),
-        };
-        let Some(early_orders) = early_orders else {
+        let mut early_orders = Vec::new();
+        if spec.hold && !await_go(orders, &mut early_orders, &reporter).await {
             return Ok(None);
-        };
+        }
 
         let outputs = Outputs::new(spec.clone(), &roster, reporter.clone());
         let mut outputs =
             outputs.map_err(|error| Trouble::system("watch the ranks' output", error))?;
-        outputs.open_files(&roster)?;
+        tokio::select! {
+            biased;
+            opened = outputs.open_files(&roster) => opened?,
+            false = await_go(orders, &mut early_orders, &reporter) => return Ok(None),
+        }
         let pmi = Pmi::new(&spec, &roster).map_err(|error| Trouble::system("serve PMI", error))?;
         let (pmi_fd, mut variables) = pmi.contact(&spec);
         variables.push((JOB_VARIABLE, leftovers.mark().into()));
@@ -246,6 +244,7 @@ impl Job {
     fn handle_order(&mut self, order: Order) -> Result<(), Trouble> {
         match order {
             Order::Credit(stream, amount) => self.outputs.refund(stream, amount),
+            Order::Hurry => self.outputs.hurry(),
             Order::Survey(id, depth) => self.survey(id, depth),
             Order::Stdin(bytes) => self.stdin.post(bytes),
             Order::Fence(piece) => return self.handle_fence(piece),
@@ -345,9 +344,7 @@ impl Job {
 
     fn handle_start(&mut self, index: usize, pid: Pid, ends: Ends) -> Result<(), Trouble> {
         (self.unstarted, self.running) = (self.unstarted - 1, self.running + 1);
-        let rank = &mut self.roster.ranks[index];
-        rank.pid = Some(pid);
-        let number = rank.number;
+        let number = self.roster.note_start(index, pid);
         self.started.push((number, pid.as_raw()));
         self.leftovers.note_rank(pid);
         if let Some((pipes, _)) = &mut self.stdin_pending {
@@ -414,15 +411,14 @@ impl Job {
     }
 }
 
-/// Holds until the launcher says to go on, or not to. Gives the orders that came meanwhile, such as
-/// the start of standard input.
-async fn await_go(orders: &mut Inbox<Order>, reporter: &Reporter) -> Option<Vec<Order>> {
-    let mut early = Vec::new();
+/// Holds until the launcher says whether to go on. The orders that come meanwhile, such as the
+/// start of standard input, are kept in `early`.
+async fn await_go(orders: &mut Inbox<Order>, early: &mut Vec<Order>, reporter: &Reporter) -> bool {
     loop {
-        match orders.recv().await? {
-            Order::Go => return Some(early),
-            Order::End(_) | Order::Terminate(_) => return None,
-            order => {
+        match orders.recv().await {
+            Some(Order::Go) => return true,
+            Some(Order::End(_) | Order::Terminate(_)) | None => return false,
+            Some(order) => {
                 if order == Order::Stop {
                     reporter.send(Report::Stopped);
                 }

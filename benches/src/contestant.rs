@@ -4,7 +4,7 @@
 
 use rankrun_tests::{Mpi, Testbed};
 
-use crate::rows::{Place, Row, Work};
+use crate::rows::{INPUT, Place, Row, Work};
 use crate::{embedder, floor};
 
 /// The libraries whose launchers are timed.
@@ -48,8 +48,8 @@ impl Contestant {
         }
     }
 
-    /// A command that brings up what this contestant keeps between launches, launches once, and then
-    /// runs its further arguments.
+    /// A command that runs its further arguments, once it has arranged their input, or has brought up
+    /// what this contestant keeps between launches and launched once.
     pub(crate) fn surroundings(self, row: &Row, bed: &Testbed) -> Vec<String> {
         let hosts = bed
             .names()
@@ -57,6 +57,7 @@ impl Contestant {
             .map_or("localhost".into(), |hosts| hosts.join(","));
         let first = self.launch(row, bed).join(" ") + " /bin/true";
         let script = match self {
+            _ if row.work == Work::Input => format!(r#"head -c {INPUT} /dev/zero | "$@""#),
             _ if row.work != Work::Again => return Vec::new(),
             Self::Rankrun => format!(
                 r#"exec rankrun --pool -hosts {hosts} sh -c '{first} && exec "$@"' sh "$@""#
@@ -86,6 +87,20 @@ impl Contestant {
                 let this = std::env::current_exe().expect("this program's path");
                 (this, format!("{} {each}", embedder::FLAG))
             }
+            Self::Rankrun if matches!(row.work, Work::DryRun(_)) => {
+                let ours = bed.bin().join("rankrun").display().to_string();
+                let machine = "package:2 numa:4 core:16 pu:2";
+                let words = [
+                    &ours,
+                    "--dry-run",
+                    "--json",
+                    "-f",
+                    "hosts",
+                    "--topology",
+                    machine,
+                ];
+                return words.map(String::from).into();
+            }
             Self::Peer(mpi @ Mpi::OpenMpi5) if row.work == Work::Again => {
                 let flags =
                     format!("--allow-run-as-root --dvm-uri file:uri --bind-to none -n {size}");
@@ -108,6 +123,8 @@ impl Contestant {
                 match row.work {
                     Work::Bound => flags.insert_str(0, "-bind-to core "),
                     Work::LabelledFlood => flags.insert_str(0, "-l "),
+                    Work::FloodToFiles => flags.insert_str(0, "-outfile-pattern out.%r "),
+                    Work::Check => flags.insert_str(0, "--check "),
                     _ => {}
                 }
                 if row.place != Place::Here {

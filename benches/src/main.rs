@@ -18,7 +18,7 @@ use clap::Parser;
 use rankrun_tests::Testbed;
 
 use contestant::Contestant;
-use rows::Row;
+use rows::{Row, Work};
 use table::Times;
 
 /// Time rankrun beside its peers and the floor. Rows with several hosts need root.
@@ -133,13 +133,17 @@ fn once(
     program: &[String],
     timeout: u64,
 ) -> Result<Duration, String> {
-    let mut run = stopwatch::command(bed, &contestant.surroundings(row, bed), timeout)
+    let (around, interrupt) = (
+        contestant.surroundings(row, bed),
+        row.work == Work::Interrupted,
+    );
+    let mut run = stopwatch::command(bed, &around, timeout, interrupt)
         .args(contestant.launch(row, bed))
         .args(program);
     for mpi in [contestant.library(), row.library()].into_iter().flatten() {
         run = run.mpi(mpi);
     }
     let reading = stopwatch::read(run)?;
-    row.check(contestant, &reading)?;
+    row.check(bed, contestant, &reading)?;
     Ok(reading.elapsed)
 }

@@ -1,5 +1,7 @@
 //! The work that is timed, who can do it, and what it must print.
 
+use std::fs;
+
 use rankrun_tests::{Hosts, Mpi, Testbed};
 
 use crate::contestant::{Contestant, PEERS};
@@ -8,6 +10,10 @@ use crate::stopwatch::Reading;
 /// Each flooding rank writes this many lines, of this many bytes.
 const LINES: usize = 250_000;
 const LINE: usize = 72;
+/// How many bytes go to standard input.
+pub(crate) const INPUT: usize = 100_000_000;
+/// How many children a job spawns.
+const CHILDREN: usize = 4;
 
 /// One line of the table.
 pub(crate) struct Row {
@@ -32,9 +38,22 @@ pub(crate) enum Work {
     /// `/bin/true`, as so many one-rank jobs through the library.
     Jobs,
     Exchange,
+    /// The same in PMI-2.
+    Exchange2,
     Flood,
     LabelledFlood,
+    /// The flood, into a file for each rank.
+    FloodToFiles,
+    /// Counts its standard input.
+    Input,
+    /// Waits for the Ctrl-C from which it is timed.
+    Interrupted,
     Hello(Mpi),
+    Spawn(Mpi),
+    /// Nothing: the launch is `--check`.
+    Check,
+    /// Nothing: the launch is `--dry-run --json` on a file of this many hosts.
+    DryRun(usize),
 }
 
 /// Where the ranks run.
@@ -66,6 +85,17 @@ pub(crate) fn all() -> Vec<Row> {
         ("pool-here", "1 rank inside a pool; Open MPI 5 is `prun` on a running `prte`", 1, Again, Here, Some(10.0)),
         ("pool-ssh", "8 hosts, real ssh, 1 rank each, inside a pool", 1, Again, Ssh(8), Some(10.0)),
         ("library", "1,000 one-rank jobs through the library; the aim is 1000 ms", 1000, Jobs, Here, None),
+        ("other-pmi2", "150 ranks, the exchange in PMI-2", 150, Exchange2, Here, None),
+        ("other-pmix", "MPI hello through PMIx, 24 ranks, Open MPI 5", 24, Hello(Mpi::OpenMpi5), Here, None),
+        ("other-spawn-pmi", "2 ranks spawn 4, MPICH 5", 2, Spawn(Mpi::Mpich5), Here, None),
+        ("other-spawn-pmix", "2 ranks spawn 4, Open MPI 5", 2, Spawn(Mpi::OpenMpi5), Here, None),
+        ("other-files", "180 MB from 10 ranks into a file each", 10, FloodToFiles, Here, None),
+        ("other-stdin-here", "100 MB of standard input to a rank here", 1, Input, Here, None),
+        ("other-stdin-far", "100 MB of standard input to another host, ssh stand-in", 1, Input, StandIn(1), None),
+        ("other-interrupt", "Ctrl-C to exit, 20 hosts, ssh stand-in, 5 ranks each", 5, Interrupted, StandIn(20), None),
+        ("other-check", "`--check` on 70 hosts, ssh stand-in", 1, Check, StandIn(70), None),
+        ("other-dry-ranks", "`--dry-run --json`, a million pinned ranks on 7,813 hosts", 128, DryRun(7813), Here, None),
+        ("other-dry-hosts", "`--dry-run --json`, a host file of 100,000 lines", 1, DryRun(100_000), Here, None),
     ];
     let launches = launches.map(|(name, title, ranks, work, place, target)| Row {
         name: name.into(),
@@ -100,12 +130,12 @@ impl Row {
 
     pub(crate) fn library(&self) -> Option<Mpi> {
         match self.work {
-            Work::Hello(mpi) => Some(mpi),
+            Work::Hello(mpi) | Work::Spawn(mpi) => Some(mpi),
             _ => None,
         }
     }
 
-    /// A rank's command line.
+    /// A rank's command line. Also makes the files that the row needs.
     pub(crate) fn program(&self, bed: &Testbed) -> Option<Vec<String>> {
         let rank = |steps: &str| {
             let steps = steps.split(' ').map(String::from);
@@ -113,31 +143,66 @@ impl Row {
             [program].into_iter().chain(steps).collect()
         };
         Some(match self.work {
-            Work::True | Work::Bound | Work::Again | Work::Jobs => vec!["/bin/true".into()],
+            Work::True | Work::Bound | Work::Again | Work::Jobs | Work::Check => {
+                vec!["/bin/true".into()]
+            }
+            Work::DryRun(hosts) => {
+                let line =
+                    |host| format!("c{}n{:03}.cluster:{}\n", host / 500, host % 500, self.ranks);
+                bed.write("hosts", (0..hosts).map(line).collect::<String>());
+                vec!["/bin/true".into()]
+            }
             Work::Exchange => rank("init exchange=256 finalize 0:say=done"),
-            Work::Flood | Work::LabelledFlood => rank(&format!("flood={LINES}")),
+            Work::Exchange2 => rank("init=2 exchange=256 finalize 0:say=done"),
+            Work::Flood | Work::LabelledFlood | Work::FloodToFiles => {
+                rank(&format!("flood={LINES}"))
+            }
+            Work::Input => vec!["wc".into(), "-c".into()],
+            Work::Interrupted => rank("init fence 0:say=up hang"),
+            Work::Spawn(mpi) => vec![
+                bed.compile(mpi, "dynamic.c")?,
+                "spawn".into(),
+                CHILDREN.to_string(),
+            ],
             Work::Hello(mpi) => vec![bed.compile(mpi, "hello.c")?],
         })
     }
 
     pub(crate) fn contestants(&self) -> impl Iterator<Item = Contestant> {
         let peers = PEERS.into_iter().filter(|&peer| match (self.work, peer) {
-            (Work::Hello(mpi), _) => peer == mpi,
+            (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
             (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
             (Work::Again, _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
-            (Work::Jobs, _) => false,
+            (Work::Jobs | Work::Check | Work::DryRun(_), _) => false,
             // MVAPICH's launcher is one more Hydra, and Open MPI's serves no PMI-1.
-            (_, Mpi::Mvapich) | (Work::Exchange, Mpi::OpenMpi4 | Mpi::OpenMpi5) => false,
+            (_, Mpi::Mvapich) => false,
+            (
+                Work::Exchange | Work::Exchange2 | Work::Interrupted,
+                Mpi::OpenMpi4 | Mpi::OpenMpi5,
+            ) => false,
+            // Open MPI's files have other names and contents.
+            (Work::FloodToFiles, Mpi::OpenMpi4 | Mpi::OpenMpi5) => false,
             _ => true,
         });
         let peers = peers.filter(|peer| peer.launcher().exists());
-        let floor = self.library().is_none().then_some(Contestant::Floor);
+        let has_floor = match self.work {
+            Work::True | Work::Bound | Work::Again | Work::Jobs | Work::Check => true,
+            Work::Exchange | Work::Flood | Work::LabelledFlood => true,
+            Work::Input => self.place == Place::Here,
+            _ => false,
+        };
+        let floor = has_floor.then_some(Contestant::Floor);
         let ours = [Contestant::Rankrun].into_iter();
         ours.chain(peers.map(Contestant::Peer)).chain(floor)
     }
 
     /// Whether a run printed what it should have.
-    pub(crate) fn check(&self, contestant: Contestant, reading: &Reading) -> Result<(), String> {
+    pub(crate) fn check(
+        &self,
+        bed: &Testbed,
+        contestant: Contestant,
+        reading: &Reading,
+    ) -> Result<(), String> {
         let is_floor = contestant == Contestant::Floor;
         let (ranks, bytes, start) = (self.ranks, reading.bytes, &reading.start);
         let right = match self.work {
@@ -147,6 +212,27 @@ impl Row {
             Work::LabelledFlood if !is_floor => bytes >= ranks * LINES * (LINE + 4),
             Work::Flood | Work::LabelledFlood => bytes == ranks * LINES * LINE,
             Work::Hello(_) => start.matches(&format!(" of {ranks} on ")).count() == ranks,
+            Work::Spawn(_) => {
+                start
+                    .matches(&format!("met {}\n", ranks + CHILDREN))
+                    .count()
+                    == CHILDREN
+            }
+            Work::Exchange2 => start == "done\n",
+            Work::Interrupted => start.starts_with("up\n"),
+            Work::Input => *start == format!("{INPUT}\n"),
+            Work::FloodToFiles => (0..ranks).all(|rank| {
+                let file = bed.dir().join(format!("out.{rank}"));
+                let size = fs::metadata(&file).map(|file| file.len() as usize);
+                // The next run should not pay for emptying it.
+                fs::remove_file(file)
+                    .and(size)
+                    .is_ok_and(|size| size == LINES * LINE)
+            }),
+            Work::Check => is_floor == (bytes == 0),
+            Work::DryRun(hosts) => {
+                bytes > hosts * ranks * r#"{"rank":0,"host":"c0n000.cluster"}"#.len()
+            }
         };
         let wrong = || {
             format!(

@@ -1,4 +1,5 @@
 //! Times one run, from just before its spawn until it has exited and its output is read.
+//! A run that is to be interrupted gets SIGINT at its first output, and is timed from then.
 //!
 //! The stopwatch is the contestant's direct parent, on the contestant's host, so none of the
 //! testbed's work is counted. It prints one report, which [`read`] takes apart.
@@ -8,6 +9,8 @@ use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use rankrun_tests::{DEADLINE, Run, Testbed};
 
 /// The first argument, which makes this program the stopwatch.
@@ -19,7 +22,7 @@ const END: &str = "\0\n";
 /// How much of the output is kept.
 const KEPT: u64 = 4096;
 
-/// A run that exited with 0.
+/// A run that exited with 0, or was interrupted.
 pub(crate) struct Reading {
     pub(crate) elapsed: Duration,
     /// The size of its stdout.
@@ -29,11 +32,16 @@ pub(crate) struct Reading {
 }
 
 /// The stopwatch, to be given the command that it is to time. `around` is a command that runs it.
-pub(crate) fn command<'a>(bed: &'a Testbed, around: &[String], timeout: u64) -> Run<'a> {
+pub(crate) fn command<'a>(
+    bed: &'a Testbed,
+    around: &[String],
+    timeout: u64,
+    interrupt: bool,
+) -> Run<'a> {
     bed.command("env")
         .args(around)
         .arg(std::env::current_exe().expect("this program's path"))
-        .args([FLAG, &timeout.to_string()])
+        .args([FLAG, &timeout.to_string(), &interrupt.to_string()])
         .timeout(Duration::from_secs(timeout) + DEADLINE)
 }
 
@@ -63,7 +71,7 @@ pub(crate) fn read(stopwatch: Run<'_>) -> Result<Reading, String> {
 }
 
 pub(crate) fn run(args: &[String]) -> io::Result<ExitCode> {
-    let [timeout, program, args @ ..] = args else {
+    let [timeout, interrupt, program, args @ ..] = args else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
     let timeout = timeout.parse().map_err(io::Error::other)?;
@@ -72,26 +80,31 @@ pub(crate) fn run(args: &[String]) -> io::Result<ExitCode> {
         print!("no end after {timeout} s{END}");
         std::process::exit(0);
     });
-    let report = time(Command::new(program).args(args));
+    let report = time(Command::new(program).args(args), interrupt == "true");
     print!("{}{END}", report.unwrap_or_else(|error| error.to_string()));
     Ok(ExitCode::SUCCESS)
 }
 
-fn time(command: &mut Command) -> io::Result<String> {
+fn time(command: &mut Command, interrupt: bool) -> io::Result<String> {
     let mut kept = Vec::new();
     let mut piece = vec![1; 1 << 20];
 
-    let start = Instant::now();
+    let mut start = Instant::now();
     let mut child = command.stdout(Stdio::piped()).spawn()?;
     let mut stdout = child.stdout.take().expect("a pipe");
-    let mut bytes = (&mut stdout).take(KEPT).read_to_end(&mut kept)?;
+    if interrupt {
+        (&mut stdout).take(1).read_to_end(&mut kept)?;
+        start = Instant::now();
+        kill(Pid::from_raw(child.id() as i32), Signal::SIGINT)?;
+    }
+    let mut bytes = kept.len() + (&mut stdout).take(KEPT).read_to_end(&mut kept)?;
     while let count @ 1.. = stdout.read(&mut piece)? {
         bytes += count;
     }
     let status = child.wait()?;
     let elapsed = start.elapsed().as_nanos();
 
-    if !status.success() {
+    if !status.success() && !interrupt {
         return Ok(status.to_string());
     }
     Ok(format!(

@@ -186,7 +186,7 @@ impl Row {
         });
         let peers = peers.filter(|peer| peer.launcher().exists());
         let has_floor = match self.work {
-            Work::True | Work::Bound | Work::Again | Work::Jobs | Work::Check => true,
+            Work::True | Work::Bound | Work::Again | Work::Jobs => true,
             Work::Exchange | Work::Flood | Work::LabelledFlood => true,
             Work::Input => self.place == Place::Here,
             _ => false,
@@ -206,8 +206,15 @@ impl Row {
         let is_floor = contestant == Contestant::Floor;
         let (ranks, bytes, start) = (self.ranks, reading.bytes, &reading.start);
         let right = match self.work {
-            Work::Exchange if !is_floor || self.place == Place::Here => start == "done\n",
-            Work::True | Work::Bound | Work::Again | Work::Jobs | Work::Exchange => bytes == 0,
+            Work::Exchange => {
+                let said = match self.place {
+                    Place::StandIn(hosts) if is_floor => hosts,
+                    Place::Ssh(_) if is_floor => 0,
+                    _ => 1,
+                };
+                *start == "done\n".repeat(said)
+            }
+            Work::True | Work::Bound | Work::Again | Work::Jobs => bytes == 0,
             // The shortest label is `[0] `.
             Work::LabelledFlood if !is_floor => bytes >= ranks * LINES * (LINE + 4),
             Work::Flood | Work::LabelledFlood => bytes == ranks * LINES * LINE,
@@ -229,7 +236,7 @@ impl Row {
                     .and(size)
                     .is_ok_and(|size| size == LINES * LINE)
             }),
-            Work::Check => is_floor == (bytes == 0),
+            Work::Check => start.starts_with("HOST"),
             Work::DryRun(hosts) => {
                 bytes > hosts * ranks * r#"{"rank":0,"host":"c0n000.cluster"}"#.len()
             }

@@ -115,9 +115,7 @@ pub(crate) unsafe fn serve(
 
 /// Ends the proxy. Its keeper sweeps up, and its parent quotes the words.
 pub(crate) fn fail(why: &str) -> ! {
-    if !why.is_empty() {
-        let _ = writeln!(io::stderr(), "rankrun proxy: {why}");
-    }
+    let _ = writeln!(io::stderr(), "rankrun proxy: {why}");
     keeper::exit(OWN_FAILURE)
 }
 

@@ -20,7 +20,7 @@ use tokio::task::JoinHandle;
 use super::{Carrier, Connection};
 use crate::link::{self, Link};
 use crate::process::children::Child;
-use crate::process::spawn::{Command, c_string, env_entry};
+use crate::process::spawn::{Command, Signals, c_string, env_entry};
 use crate::process::{lookup, spawners};
 use crate::wire::{LinkFailure, Status, describe};
 
@@ -44,7 +44,7 @@ pub(super) const THE_PROXY: &str = "the proxy";
 pub(crate) struct Process {
     name: String,
     child: Child,
-    stderr: Option<Stderr>,
+    stderr: Stderr,
 }
 
 #[derive(Debug)]
@@ -70,21 +70,20 @@ pub(super) async fn start(
     argv: Vec<OsString>,
     extra: Option<(OwnedFd, RawFd)>,
 ) -> Result<Connection, LinkFailure> {
-    let Spawned {
-        name,
-        child,
-        link,
-        stderr,
-    } = spawn(argv, Vec::new(), extra).await?;
-    let stderr = Some(Stderr::keep(stderr));
-    Ok(Connection {
-        link,
-        carrier: Carrier::Process(Process {
-            name,
-            child,
-            stderr,
-        }),
-    })
+    spawn(argv, Vec::new(), extra).await.map(Connection::from)
+}
+
+impl From<Spawned> for Connection {
+    fn from(spawned: Spawned) -> Self {
+        Self {
+            link: spawned.link,
+            carrier: Carrier::Process(Process {
+                name: spawned.name,
+                child: spawned.child,
+                stderr: Stderr::keep(spawned.stderr),
+            }),
+        }
+    }
 }
 
 pub(super) fn cannot_run(starter: impl ToString, error: &io::Error) -> LinkFailure {
@@ -154,7 +153,7 @@ async fn try_spawn(
             umask: None,
             limits: &[],
             traceable: false,
-            ignored_signals: &IGNORED,
+            signals: &Signals::ignoring(&IGNORED),
             cpus: None,
             memory: None,
         };
@@ -171,15 +170,6 @@ async fn try_spawn(
 }
 
 impl Process {
-    /// A proxy that shares this process's standard error.
-    pub(super) fn forked(child: Child) -> Self {
-        Self {
-            name: THE_PROXY.into(),
-            child,
-            stderr: None,
-        }
-    }
-
     /// Ends the process, and adds to `failure` what its status and its last words tell.
     pub(super) async fn explain(mut self, failure: LinkFailure) -> LinkFailure {
         let status = match failure {
@@ -188,14 +178,8 @@ impl Process {
                 .ok(),
             _ => None,
         };
-        let said = match &mut self.stderr {
-            Some(stderr) => {
-                stderr
-                    .last_words(status.is_some_and(|s| s.code() != 0))
-                    .await
-            }
-            None => String::new(),
-        };
+        let failed = status.is_some_and(|status| status.code() != 0);
+        let said = self.stderr.last_words(failed).await;
         match (failure, status) {
             (LinkFailure::Silent { after, .. }, _) => LinkFailure::Silent { after, said },
             (_, Some(status)) => {

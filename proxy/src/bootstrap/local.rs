@@ -5,15 +5,16 @@
 #![allow(unsafe_code)]
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, PipeReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use nix::unistd::{ForkResult, fork};
+use nix::unistd::{ForkResult, dup2_stderr, fork};
+use tokio::net::unix::pipe;
 
-use super::command::{self, Process, THE_PROXY};
-use super::{Carrier, Connection, Handoff};
+use super::command::{self, Spawned, THE_PROXY};
+use super::{Connection, Handoff};
 use crate::link::{self, Link};
 use crate::process::children::Child;
 use crate::serve::{self, HANDOFF_ARG, HANDOFF_FD};
@@ -27,7 +28,7 @@ pub struct LocalProxy {
 }
 
 #[derive(Debug)]
-pub(super) struct Forked(Option<(UnixStream, Child)>);
+pub(super) struct Forked(Option<(UnixStream, PipeReader, Child)>);
 
 /// How long a proxy that was never used gets to notice that its link is closed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -41,16 +42,19 @@ impl LocalProxy {
     pub unsafe fn fork() -> io::Result<Self> {
         let (ours, theirs) = link::socket_pair()?;
         let (handoff, pickup) = Handoff::pair()?;
+        // Its last words are quoted in the launcher's one message, or dropped if it is not needed.
+        let (stderr, their_stderr) = io::pipe()?;
         // SAFETY: with one thread, the child can do all that the parent could.
         match unsafe { fork() }? {
             ForkResult::Child => {
-                drop((ours, handoff));
+                let _ = dup2_stderr(their_stderr);
+                drop((ours, handoff, stderr));
                 // SAFETY: a forked child has one thread.
                 unsafe { serve::serve(async || Link::over(theirs), Some(pickup)) }
             }
             ForkResult::Parent { child } => {
                 let child = Child::new(|| Ok(child))?;
-                let forked = Forked(Some((ours, child)));
+                let forked = Forked(Some((ours, stderr, child)));
                 Ok(Self { forked, handoff })
             }
         }
@@ -59,17 +63,24 @@ impl LocalProxy {
 
 impl Forked {
     pub(super) fn connect(mut self) -> Result<Connection, LinkFailure> {
-        let (socket, child) = self.0.take().ok_or(LinkFailure::Closed)?;
-        let link = Link::over(socket).map_err(|error| command::cannot_run(THE_PROXY, &error))?;
-        let carrier = Carrier::Process(Process::forked(child));
-        Ok(Connection { link, carrier })
+        let (socket, stderr, child) = self.0.take().ok_or(LinkFailure::Closed)?;
+        let watch = || {
+            io::Result::Ok(Spawned {
+                name: THE_PROXY.into(),
+                link: Link::over(socket)?,
+                stderr: pipe::Receiver::from_owned_fd(stderr.into())?,
+                child,
+            })
+        };
+        let spawned = watch().map_err(|error| command::cannot_run(THE_PROXY, &error))?;
+        Ok(spawned.into())
     }
 }
 
 impl Drop for Forked {
     /// Killing the keeper would leave its worker to outlive the launcher for a moment.
     fn drop(&mut self) {
-        if let Some((socket, child)) = self.0.take() {
+        if let Some((socket, _, child)) = self.0.take() {
             drop(socket);
             child.wait_blocking(EXIT_TIMEOUT);
         }

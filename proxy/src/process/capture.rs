@@ -15,7 +15,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
 
 use super::children::Child;
-use super::spawn::{Command, c_string, env_entry};
+use super::spawn::{Command, Signals, c_string, env_entry};
 use super::spawners;
 use crate::clock;
 use crate::wire::{Status, Variables, describe};
@@ -68,7 +68,7 @@ impl Helper {
                 directory: self.directory.as_ref().map(OwnedFd::as_fd),
                 umask: None,
                 limits: &[],
-                ignored_signals: &[],
+                signals: &Signals::ignoring(&[]),
                 cpus: None,
                 memory: None,
                 traceable: false,

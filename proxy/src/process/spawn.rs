@@ -38,14 +38,37 @@ pub(crate) struct Command<'a> {
     pub(crate) umask: Option<u32>,
     /// Soft and hard limits.
     pub(crate) limits: &'a [(Resource, u64, u64)],
-    /// All other signals get their default action.
-    pub(crate) ignored_signals: &'a [c_int],
+    pub(crate) signals: &'a Signals,
     /// A bit for each allowed CPU.
     pub(crate) cpus: Option<&'a [u64]>,
     /// A mode of `set_mempolicy`, and a bit for each NUMA node.
     pub(crate) memory: Option<(c_int, &'a [u64])>,
     /// Whether this process's other children, such as a debugger, may trace it under Yama.
     pub(crate) traceable: bool,
+}
+
+/// The signals whose action in a child differs from this process's, each with that action.
+pub(crate) struct Signals(Vec<(c_int, libc::sighandler_t)>);
+
+impl Signals {
+    /// For children that ignore these signals, and give all others their default action.
+    pub(crate) fn ignoring(ignored: &[c_int]) -> Self {
+        let change = |signal| {
+            let wanted = match ignored.contains(&signal) {
+                true => libc::SIG_IGN,
+                false => libc::SIG_DFL,
+            };
+            let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+            // SAFETY: this only reads the action. All zeros, which a signal that libc keeps for
+            // itself leaves, is a valid one.
+            let action = unsafe {
+                libc::sigaction(signal, ptr::null(), action.as_mut_ptr());
+                action.assume_init()
+            };
+            (action.sa_sigaction != wanted).then_some((signal, wanted))
+        };
+        Self((1..=libc::SIGRTMAX()).filter_map(change).collect())
+    }
 }
 
 /// The step at which a start failed.
@@ -206,16 +229,8 @@ impl Child<'_> {
                 let result = libc::syscall(libc::SYS_set_mempolicy, mode, mask, bits);
                 check(Step::BindMemory, result)?;
             }
-            for signal in 1..=libc::SIGRTMAX() {
-                let ignored = command.ignored_signals.contains(&signal);
-                libc::signal(
-                    signal,
-                    if ignored {
-                        libc::SIG_IGN
-                    } else {
-                        libc::SIG_DFL
-                    },
-                );
+            for &(signal, action) in &command.signals.0 {
+                libc::signal(signal, action);
             }
             let none = MaybeUninit::<libc::sigset_t>::zeroed();
             set_up(libc::sigprocmask(

@@ -24,7 +24,7 @@ use super::environment::{self, Place, Variables};
 use super::output;
 use super::roster::Roster;
 use crate::mailbox::Mailbox;
-use crate::process::spawn::{Command, Step, c_string, env_entry};
+use crate::process::spawn::{Command, Signals, Step, c_string, env_entry};
 use crate::process::{children, cpu_count, lookup, spawners};
 use crate::wire::{Inheritance, JobSpec, ProgramSpec, Status, StdinSpec, Trouble, Usage, describe};
 
@@ -75,6 +75,7 @@ pub(super) struct Batch {
     /// By program. A spawner makes them, since a shared file system may take for ever to answer.
     images: OnceLock<Result<Vec<Option<Image>>, Trouble>>,
     limits: Vec<(Resource, u64, u64)>,
+    signals: Signals,
     null: File,
     /// The next rank to start. Cancelling moves it past the end.
     next: AtomicUsize,
@@ -96,6 +97,7 @@ impl Batch {
         let null = File::options().read(true).write(true).open("/dev/null");
         let batch = Self {
             limits: limits(&spec.inheritance),
+            signals: Signals::ignoring(&spec.inheritance.ignored_signals),
             null: null.map_err(|error| Trouble::system("open /dev/null", error))?,
             images: OnceLock::new(),
             next: AtomicUsize::new(0),
@@ -274,7 +276,7 @@ impl Batch {
             umask: Some(self.spec.inheritance.umask),
             limits: &self.limits,
             traceable: true,
-            ignored_signals: &self.spec.inheritance.ignored_signals,
+            signals: &self.signals,
             cpus: plan
                 .and_then(|plan| plan.cpus.as_ref())
                 .map(CpuSet::as_words),

@@ -171,11 +171,7 @@ impl Host {
             }
         } else if !self.keeper.lives() {
             strays::sweep();
-            crate::serve::fail(if self.target.local {
-                ""
-            } else {
-                "its keeper was killed"
-            });
+            crate::serve::fail("its keeper was killed");
         }
     }
 }

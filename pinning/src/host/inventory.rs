@@ -8,7 +8,7 @@ use crate::{CpuSet, Env, Error, Gpu, GpuError, GpuRequest, Request};
 
 /// The CPUs that this process may run on.
 pub fn usable_cpus() -> Result<CpuSet, Error> {
-    Ok(limits_here()?.cpus)
+    super::ffi::affinity().map_err(|error| Error::Affinity(error.to_string()))
 }
 
 /// The GPUs that a process with the environment `env` can reach, whether or not they work.

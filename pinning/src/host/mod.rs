@@ -177,7 +177,7 @@ fn limits_here() -> Result<Limits, Error> {
     const KEPT_FOR: Duration = Duration::from_secs(1);
     static LAST: Mutex<Option<(Instant, Limits)>> = Mutex::new(None);
 
-    let affinity = ffi::affinity().map_err(|error| Error::Affinity(error.to_string()))?;
+    let affinity = inventory::usable_cpus()?;
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
     last.take_if(|(read, limits)| read.elapsed() > KEPT_FOR || limits.cpus != affinity);
     let read = || (Instant::now(), Limits::read(Path::new("/"), affinity));

@@ -1,6 +1,8 @@
 //! Large jobs, and what they cost the proxies.
 
-use rankrun_tests::{Hosts, Signal, Testbed};
+use std::time::Duration;
+
+use rankrun_tests::{Hosts, Process, Signal, Testbed};
 
 #[test]
 #[ignore = "takes both cores of a small machine; docs/performance.md has the command"]
@@ -10,7 +12,7 @@ fn four_thousand_ranks_on_250_hosts_exchange_keys() {
     };
     let job =
         bed.rankrun("--summary -hosts n[001-250] -n 4000 rank init exchange=64 where finalize");
-    let done = job.timeout(std::time::Duration::from_secs(600)).run();
+    let done = job.timeout(Duration::from_secs(600)).run();
     let line = |rank| format!("{rank} 4000 n{:03}", rank / 16 + 1);
     done.status(0).lines((0..4000).map(line));
     println!("{}", done.stderr);
@@ -33,4 +35,67 @@ fn a_proxy_for_128_ranks_stays_under_10_mb() {
     assert!(peaks.len() == 3 && peaks.iter().all(|&peak| peak < 10_000));
     job.signal(Signal::SIGTERM);
     job.wait().status(143);
+}
+
+#[test]
+#[ignore = "watches for half a minute; docs/performance.md has the command"]
+fn an_idle_job_takes_under_a_thousandth_of_a_cpu() {
+    const WATCHED: Duration = Duration::from_secs(30);
+    let bed = Testbed::local();
+    let job = bed.rankrun("-n 128 rank init exchange=256 say=up hang");
+    let job = job.timeout(WATCHED * 2).start();
+    let mut ours = job.wait_for("up\n", 128).processes();
+    ours.retain(|process| process.is("rankrun"));
+    let used = || -> Duration {
+        let threads = ours
+            .iter()
+            .flat_map(|process| process.of_threads("schedstat"));
+        let nanoseconds = |line: String| line.split(' ').next().unwrap().parse().unwrap();
+        threads.map(nanoseconds).map(Duration::from_nanos).sum()
+    };
+    let before = used();
+    std::thread::sleep(WATCHED);
+    let used = used() - before;
+    println!("launcher, keeper and proxy used {used:?} in {WATCHED:?}");
+    assert!(ours.len() == 3 && used < WATCHED / 1000);
+    job.signal(Signal::SIGTERM);
+    job.wait().status(143);
+}
+
+/// Enough PMI traffic for the proxy to serve it from threads.
+const BUSY: &str = "-n 24 rank init exchange=64";
+
+#[test]
+fn a_job_that_is_busy_with_pmi_ends_as_any_other() {
+    let bed = Testbed::local();
+    let run = |steps| bed.rankrun(&format!("{BUSY} {steps}")).run();
+    run("exchange=900 finalize 0:say=done")
+        .success()
+        .prints("done\n");
+    run("3:abort=7 fence").status(7).says_once(["rank 3"]);
+    run("3:exit=0 fence").status(1).says_once(["rank 3"]);
+    run("3:junk=hello hang")
+        .status(125)
+        .says_once(["rank 3", "PMI"]);
+}
+
+#[test]
+fn the_threads_that_serve_a_busy_job_end_with_it() {
+    let bed = Testbed::local();
+    let script = format!("rankrun {BUSY} 0:say=busy await=go finalize; rank say=over await=end");
+    let pool = bed.rankrun("--pool sh -c").arg(script).start();
+    let has_threads = || {
+        let names = |process: Process| process.of_threads("comm");
+        pool.processes()
+            .into_iter()
+            .flat_map(names)
+            .any(|name| name == "pmi\n")
+    };
+    pool.wait_for("busy\n", 1)
+        .wait_until("there are threads", has_threads);
+    bed.write("go", "");
+    pool.wait_for("over\n", 1)
+        .wait_until("the threads have ended", || !has_threads());
+    bed.write("end", "");
+    pool.wait().success();
 }

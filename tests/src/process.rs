@@ -57,6 +57,15 @@ impl Process {
         self.number("status", "VmHWM:")
     }
 
+    /// What `/proc` has in the file of this name, for each of its threads.
+    pub fn of_threads(&self, file: &str) -> Vec<String> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid))
+            .into_iter()
+            .flatten();
+        let read = |thread: fs::DirEntry| fs::read_to_string(thread.path().join(file)).ok();
+        threads.flatten().filter_map(read).collect()
+    }
+
     /// Sends it a signal, if it is still there.
     pub fn signal(&self, signal: Signal) {
         let _ = kill(Pid::from_raw(self.pid.cast_signed()), signal);

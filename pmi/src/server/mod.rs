@@ -218,6 +218,11 @@ impl Server {
         self.events.pop_front()
     }
 
+    /// Whether [`Server::poll_event`] has something to give.
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
     /// Takes puts that a fence brought: whole chunks of [`Event::Fence`] from any hosts, joined in
     /// any way. This host's own may be among them.
     pub fn handle_fence_data(&mut self, chunk: Bytes) -> Result<(), ProtocolError> {

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
@@ -13,7 +14,9 @@ use crate::readable::Readable;
 /// How many descriptors are served before other work gets its turn.
 const BATCH: usize = 64;
 
-struct Set(Epoll);
+/// The descriptors. A thread of its own can wait for them too.
+#[derive(Clone)]
+pub(super) struct Set(Arc<Epoll>);
 
 impl AsFd for Set {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -21,23 +24,15 @@ impl AsFd for Set {
     }
 }
 
-pub(super) struct Poller(Readable<Set>);
-
-impl Poller {
+impl Set {
     pub(super) fn new() -> io::Result<Self> {
-        let set = Set(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-        Ok(Self(Readable::new(set)?))
-    }
-
-    fn epoll(&self) -> &Epoll {
-        &self.0.get().0
+        Ok(Self(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?.into()))
     }
 
     /// Watches `fd` for reading.
     pub(super) fn add(&self, fd: impl AsFd, token: usize) -> io::Result<()> {
-        Ok(self
-            .epoll()
-            .add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token as u64))?)
+        let event = EpollEvent::new(EpollFlags::EPOLLIN, token as u64);
+        Ok(self.0.add(fd, event)?)
     }
 
     /// Watches `fd` for writing instead, or for reading again.
@@ -47,23 +42,40 @@ impl Poller {
         } else {
             EpollFlags::EPOLLIN
         };
-        let _ = self
-            .epoll()
-            .modify(fd, &mut EpollEvent::new(flags, token as u64));
+        let _ = self.0.modify(fd, &mut EpollEvent::new(flags, token as u64));
     }
 
     /// Closing is not enough: a rank that is just being started holds a copy of every descriptor.
     pub(super) fn remove(&self, fd: impl AsFd) {
-        let _ = self.epoll().delete(fd);
+        let _ = self.0.delete(fd);
+    }
+
+    /// Blocks until descriptors are ready, and gives their tokens.
+    pub(super) fn wait(&self) -> Vec<usize> {
+        self.tokens(EpollTimeout::NONE)
+    }
+
+    fn tokens(&self, timeout: EpollTimeout) -> Vec<usize> {
+        let mut events = [EpollEvent::empty(); BATCH];
+        let count = self.0.wait(&mut events, timeout).unwrap_or(0);
+        events[..count].iter().map(|e| e.data() as usize).collect()
+    }
+}
+
+pub(super) struct Poller(Readable<Set>);
+
+impl Poller {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self(Readable::new(Set::new()?)?))
+    }
+
+    pub(super) fn set(&self) -> &Set {
+        self.0.get()
     }
 
     /// Waits for descriptors to be ready, and gives their tokens.
     pub(super) async fn ready(&self) -> Vec<usize> {
-        let read = |set: &Set| {
-            let mut events = [EpollEvent::empty(); BATCH];
-            let count = set.0.wait(&mut events, EpollTimeout::ZERO).ok()?;
-            (count > 0).then(|| events[..count].iter().map(|e| e.data() as usize).collect())
-        };
+        let read = |set: &Set| Some(set.tokens(EpollTimeout::ZERO)).filter(|all| !all.is_empty());
         self.0.next(read).await
     }
 }

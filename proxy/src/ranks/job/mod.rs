@@ -249,7 +249,7 @@ impl Job {
             Order::Stdin(bytes) => self.stdin.post(bytes),
             Order::Fence(piece) => return self.handle_fence(piece),
             Order::Pmix(message) => self.pmix.handle_launcher(*message),
-            Order::Answer(id, answer) => self.pmi.server.answer(id, answer),
+            Order::Answer(id, answer) => self.pmi.update(|server| server.answer(id, answer)),
             Order::Signal(signal) => {
                 self.standing_signal
                     .take_if(|s| *s == Signal::SIGSTOP && signal == libc::SIGCONT);

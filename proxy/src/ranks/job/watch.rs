@@ -10,7 +10,7 @@ impl Job {
     pub(super) fn survey(&mut self, id: u32, depth: Depth) {
         let survey = HostSurvey {
             id,
-            has_puts: self.pmi.server.has_puts(),
+            has_puts: self.pmi.ask(|server| server.has_puts()),
             ranks: self.views(),
         };
         self.lookout.answer(survey, depth);
@@ -46,6 +46,6 @@ impl Job {
 
     /// libpmix tells of a fence only once all local ranks are in it.
     fn view(&self, rank: &Rank) -> RankView {
-        rank.view(self.pmix.in_fence() || self.pmi.server.in_fence(rank.number))
+        rank.view(self.pmix.in_fence() || self.pmi.ask(|server| server.in_fence(rank.number)))
     }
 }

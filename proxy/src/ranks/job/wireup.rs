@@ -3,7 +3,7 @@
 //! A job's ranks use one or the other, so both share the tree's fence.
 
 use rankrun_pinning::HostPlan;
-use rankrun_pmi::Event;
+use rankrun_pmi::{Event, Server};
 
 use super::Job;
 use crate::pmix;
@@ -25,25 +25,26 @@ impl Job {
             self.pmix.handle_fence(piece);
             return Ok(());
         }
-        let stored = self.pmi.server.handle_fence_data(piece.data);
+        let stored = self
+            .pmi
+            .update(|server| server.handle_fence_data(piece.data));
         stored.map_err(|error| Trouble::Pmi {
             rank: None,
             error: error.to_string(),
         })?;
         if piece.last {
-            self.pmi.server.finish_fence();
+            self.pmi.update(Server::finish_fence);
         }
         Ok(())
     }
 
     pub(super) fn pass_on_pmi_events(&mut self) {
-        while let Some(event) = self.pmi.server.poll_event() {
+        while let Some(event) = self.pmi.update(Server::poll_event) {
             if let Event::Init { rank } = event {
                 self.announce(Protocol::Pmi, rank);
             }
             self.handle_pmi_event(event);
         }
-        self.pmi.transmit();
     }
 
     pub(super) fn handle_pmix_event(&mut self, event: pmix::Event) -> Result<(), Trouble> {
@@ -114,7 +115,7 @@ impl Job {
             Event::TopologyWanted => {
                 // A lone rank is as quick to find it out by itself.
                 let file = (self.roster.ranks.len() > 1).then(topology::file).flatten();
-                self.pmi.server.set_topology_file(file);
+                self.pmi.update(|server| server.set_topology_file(file));
             }
             Event::Request { rank, id, request } => {
                 let request = Box::new(request);

@@ -154,7 +154,7 @@ impl Outputs {
     ) -> io::Result<()> {
         for (channel, fd) in self.channels.iter_mut().zip(ends) {
             let Some(fd) = fd else { continue };
-            channel.poller.add(&fd, index)?;
+            channel.poller.set().add(&fd, index)?;
             channel.pipes[index] = Some(Pipe {
                 fd,
                 rank,
@@ -279,7 +279,7 @@ impl Outputs {
         let rank = pipe.rank;
         if read == Some(0) || pipe.total >= pipe.limit {
             out.extend(pipe.lines.finish(&label));
-            self.channels[stream as usize].poller.remove(&pipe.fd);
+            self.channels[stream as usize].poller.set().remove(&pipe.fd);
         } else {
             let is_prompt = self.spec.on_terminal && pipe.lines.has_partial();
             let due = pipe.due.filter(|_| out.is_empty());

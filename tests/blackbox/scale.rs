@@ -69,7 +69,7 @@ const BUSY: &str = "-n 24 rank init exchange=64";
 fn a_job_that_is_busy_with_pmi_ends_as_any_other() {
     let bed = Testbed::local();
     let run = |steps| bed.rankrun(&format!("{BUSY} {steps}")).run();
-    run("exchange=900 finalize 0:say=done")
+    run("fence exchange=900 finalize 0:say=done")
         .success()
         .prints("done\n");
     run("3:abort=7 fence").status(7).says_once(["rank 3"]);

@@ -1,7 +1,7 @@
 //! The floor: a row's work with no launcher, in a process that only spawns and reaps.
 //!
 //! Ranks write straight to the caller's pipe. On several hosts it is ssh alone, running `/bin/true`
-//! on all at once. An exchange gets canned PMI replies, with no store. Behind the ssh stand-in, each
+//! on all at once. An exchange gets canned PMI replies, with no store. On several hosts, each
 //! host runs its ranks in that way, and the fence is a byte up and an end-of-file down.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -33,7 +33,7 @@ pub(crate) fn command(row: &Row, hosts: &[&str]) -> Vec<String> {
     match (row.place, row.work) {
         (Place::Here, Work::Exchange) => pmi(),
         (Place::Here, _) => floor("spawn", row.ranks.to_string()),
-        (Place::StandIn(_), Work::Exchange) => [floor("fence", hosts.join(",")), pmi()].concat(),
+        (_, Work::Exchange) => [floor("fence", hosts.join(",")), pmi()].concat(),
         _ => [floor("ssh", hosts.join(",")), vec!["/bin/true".into()]].concat(),
     }
 }

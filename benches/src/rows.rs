@@ -81,7 +81,8 @@ pub(crate) fn all() -> Vec<Row> {
         ("output-plain", "108 MB of 72-byte lines from 6 ranks, unlabelled", 6, Flood, Here, Some(1.0)),
         ("hosts-true", "100 hosts, ssh stand-in, 1 rank each", 1, True, StandIn(100), Some(1.25)),
         ("hosts-exchange", "100 hosts, ssh stand-in, 4 ranks each and the exchange", 4, Exchange, StandIn(100), Some(1.5)),
-        ("ssh", "24 hosts, real ssh, 4 ranks each and the exchange", 4, Exchange, Ssh(24), Some(1.15)),
+        ("ssh-true", "24 hosts, real ssh, 1 rank each", 1, True, Ssh(24), None),
+        ("ssh-exchange", "24 hosts, real ssh, 4 ranks each and the exchange", 4, Exchange, Ssh(24), Some(1.15)),
         ("pool-here", "1 rank inside a pool; Open MPI 5 is `prun` on a running `prte`", 1, Again, Here, Some(10.0)),
         ("pool-ssh", "8 hosts, real ssh, 1 rank each, inside a pool", 1, Again, Ssh(8), Some(10.0)),
         ("library", "1,000 one-rank jobs through the library; the aim is 1000 ms", 1000, Jobs, Here, None),
@@ -208,8 +209,7 @@ impl Row {
         let right = match self.work {
             Work::Exchange => {
                 let said = match self.place {
-                    Place::StandIn(hosts) if is_floor => hosts,
-                    Place::Ssh(_) if is_floor => 0,
+                    Place::StandIn(hosts) | Place::Ssh(hosts) if is_floor => hosts,
                     _ => 1,
                 };
                 *start == "done\n".repeat(said)

@@ -143,6 +143,10 @@ fn once(
     for mpi in [contestant.library(), row.library()].into_iter().flatten() {
         run = run.mpi(mpi);
     }
+    if matches!(row.work, Work::Spawn(_)) {
+        // Open MPI's two worlds meet over TCP, and with several interfaces can miss each other.
+        run = run.env("OMPI_MCA_btl_tcp_if_include", "lo");
+    }
     let reading = stopwatch::read(run)?;
     row.check(bed, contestant, &reading)?;
     Ok(reading.elapsed)

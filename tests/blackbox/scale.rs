@@ -77,6 +77,12 @@ fn a_job_that_is_busy_with_pmi_ends_as_any_other() {
     run("3:junk=hello hang")
         .status(125)
         .says_once(["rank 3", "PMI"]);
+    // Here the rank fails in the fence, and its exit races with the news of the junk.
+    for _ in 0..10 {
+        run("3:junk=hello fence")
+            .status(125)
+            .says(["rank 3", "not PMI"]);
+    }
 }
 
 #[test]

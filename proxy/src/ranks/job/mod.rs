@@ -306,7 +306,10 @@ impl Job {
     fn handle_fate(&mut self, fate: Fate) -> Result<(), Trouble> {
         let result = match fate {
             Fate::Started(index, pid, ends) => self.handle_start(index, pid, ends),
-            Fate::Exited(index, status, usage) => self.handle_exit(index, status, usage),
+            Fate::Exited(index, status, usage) => {
+                self.handle_exit(index, status, usage);
+                Ok(())
+            }
             Fate::Searched(trouble) => {
                 self.unstarted -= 1;
                 trouble.map_or(Ok(()), Err)
@@ -355,7 +358,7 @@ impl Job {
         match self.early_exits.iter().position(|exit| exit.0 == index) {
             Some(at) => {
                 let (_, status, usage) = self.early_exits.swap_remove(at);
-                self.handle_exit(index, status, usage)?;
+                self.handle_exit(index, status, usage);
             }
             None => {
                 if let Some(signal) = self.standing_signal {
@@ -366,16 +369,18 @@ impl Job {
         watched.map_err(|error| Trouble::system("watch a rank's streams", error))
     }
 
-    fn handle_exit(&mut self, index: usize, status: Status, usage: Usage) -> Result<(), Trouble> {
+    fn handle_exit(&mut self, index: usize, status: Status, usage: Usage) {
         self.explain_exit(self.roster.ranks[index], status);
         if self.roster.ranks[index].pid.take().is_none() {
             self.early_exits.push((index, status, usage));
-            return Ok(());
+            return;
         }
         self.running -= 1;
         let rank = self.roster.ranks[index].number;
         let heard = self.pmi.hear_last_words(rank);
         self.pass_on_pmi_events();
+        // Junk gets a rank's socket closed, and is then the cause of its exit.
+        self.tell(heard);
         let phase = self.roster.ranks[index].phase;
         let end = RankEnd {
             rank,
@@ -384,7 +389,6 @@ impl Job {
             usage,
         };
         self.reporter.send(Report::Exited(self.reporter.host, end));
-        heard
     }
 
     /// Sees whether the job's processes are gone, and if not, when to look again.

@@ -115,7 +115,7 @@ pub(crate) unsafe fn serve(
 
 /// Ends the proxy. Its keeper sweeps up, and its parent quotes the words.
 pub(crate) fn fail(why: &str) -> ! {
-    let _ = writeln!(io::stderr(), "rankrun proxy: {why}");
+    let _ = io::stderr().write_all(format!("rankrun proxy: {why}\n").as_bytes());
     keeper::exit(OWN_FAILURE)
 }
 

@@ -496,3 +496,18 @@ fn cmakes_find_mpi_and_ctest_use_rankrun() {
         "ctest to call rankrun",
     );
 }
+
+#[test]
+fn verbose_flags_log_the_steps_of_a_healthy_job() {
+    let bed = Testbed::local();
+    let run = |flag| {
+        bed.rankrun(&format!("{flag} -launcher fork -hosts x -n 2 true"))
+            .run()
+    };
+    let steps = run("-v");
+    steps
+        .status(0)
+        .says(["the proxy has joined", "ranks=2", "status=0"]);
+    steps.check(!steps.stderr.contains("DEBUG"), "no details");
+    run("-vv").status(0).says(["ranks=2", "starting a proxy"]);
+}

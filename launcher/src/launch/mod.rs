@@ -117,6 +117,7 @@ pub(crate) async fn run(
             ..Outcome::default()
         }
     });
+    tracing::info!(status = outcome.code(), "the job has ended");
     if let Some(pool) = own_pool {
         pool.shut_down().await;
     }

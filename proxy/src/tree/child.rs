@@ -47,7 +47,7 @@ impl Child {
             Ok(connection) => connection,
             Err(failure) => return failure,
         };
-        tracing::debug!(host = self.host.name, "the proxy has joined");
+        tracing::info!(host = self.host.name, "the proxy has joined");
         self.news.post((self.link, News::Joined));
         let failure = link.run(self.outbox, report).await;
         carrier.explain(failure).await

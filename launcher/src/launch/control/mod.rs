@@ -131,6 +131,11 @@ impl Control {
         let (number, spec) = (self.worlds.len() as u32, Arc::new(spec));
         let mut hosts: Vec<_> = spec.hosts.iter().map(|(id, _)| *id).collect();
         hosts.sort_unstable();
+        tracing::info!(
+            ranks = spec.world.size,
+            hosts = hosts.len(),
+            "starting ranks"
+        );
         self.worlds.push(World::new(spec.clone()));
         self.order(
             number,

@@ -39,6 +39,9 @@ pub(super) fn split(
             reads_flags = true;
         } else if reads_flags && word == "--" {
             reads_flags = false;
+        } else if reads_flags && (word == "-vv" || word == "-vvv") {
+            let (once, _) = flag(table, "-v".as_ref(), &mut typed)?;
+            job.extend(std::iter::repeat_n(once, word.len() - 1));
         } else if reads_flags && is_flag(&word) {
             let (flag, repeats) = flag(table, &word, &mut typed)?;
             if flag.0 != Group::Part && !repeats {

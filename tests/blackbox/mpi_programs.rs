@@ -35,14 +35,8 @@ fn on_three_hosts(mpi: Mpi, source: &str) {
         ("-hosts a:1,b:2,c:1", ["a", "b", "b", "c"].as_slice()),
         ("-hosts a,b,c -rr -n 5", &["a", "b", "c", "a", "b"]),
     ] {
-        // No rank finalizes until all have left their last MPI call. Otherwise MPICH 4.0 over TCP
-        // can hang, under any launcher: one rank sits in PMI's barrier while another needs its
-        // answer to disconnect (pmodels/mpich#6596).
-        let script = format!("rank await=go | rankrun --stdin all {flags} {program} && rm go");
-        let job = bed.sh(&script).mpi(mpi).start();
-        job.wait_for("\n", hosts.len());
-        bed.write("go", "");
-        job.wait().success().lines(placed_on(hosts, |_| 0));
+        let job = bed.rankrun(&format!("{flags} {program}")).mpi(mpi);
+        job.run().success().lines(placed_on(hosts, |_| 0));
     }
 }
 

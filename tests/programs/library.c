@@ -71,20 +71,6 @@ static int session(void)
 #endif
 }
 
-/* Over TCP, MPICH 4.0 can hang under any launcher if one rank starts to finalize while another is
- * still in an MPI call. So its ranks meet first, through files in the directory that they share. */
-static void leave_together(int rank, int size)
-{
-#if defined(MPICH_NUMVERSION) && MPICH_NUMVERSION / 100000 == 400
-    char name[32];
-    snprintf(name, sizeof name, "left.%d", rank);
-    fclose(fopen(name, "w"));
-    for (int other = 0; other < size; other++)
-        for (snprintf(name, sizeof name, "left.%d", other); access(name, F_OK);)
-            usleep(1000);
-#endif
-}
-
 int main(int argc, char **argv)
 {
     const char *mode = argc > 1 ? argv[1] : "describe";
@@ -109,6 +95,5 @@ int main(int argc, char **argv)
     /* Ranks that waited in MPI would report the lost peer, and race with the launcher. */
     while (strcmp(mode, "describe"))
         pause();
-    leave_together(rank, size);
     return MPI_Finalize();
 }

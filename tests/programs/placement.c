@@ -1,6 +1,6 @@
 /* Checks that MPI works across the job, and prints what the library believes about placement:
  * "RANK SIZE HOST LOCAL_RANK LOCAL_SIZE APPNUM". A wrong process mapping shows in the local figures.
- * It finalizes when its stdin ends. */
+ */
 #include <mpi.h>
 #include <stdio.h>
 
@@ -26,8 +26,6 @@ int main(int argc, char **argv)
         MPI_Abort(MPI_COMM_WORLD, 3);
 
     printf("%d %d %s %d %d %d\n", rank, size, host, local_rank, local_size, found ? *appnum : -1);
-    fflush(stdout);
-    getchar();
     MPI_Finalize();
     return 0;
 }

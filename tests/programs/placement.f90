@@ -18,7 +18,5 @@ program placement
   call MPI_Comm_free(node, error)
 
   print '(I0,1X,I0,1X,A,3(1X,I0))', rank, size, host(1:length), local_rank, local_size, appnum
-  flush (6)
-  read (*, *, iostat=error)
   call MPI_Finalize(error)
 end program placement

@@ -92,11 +92,9 @@ impl Mpi {
 
         let mut hasher = DefaultHasher::new();
         let mut compiler = self.compiler(source);
-        fs::read(source)
-            .expect("a readable source")
-            .hash(&mut hasher);
-        for flag in compiler.get_args().filter(|arg| arg != source) {
-            flag.hash(&mut hasher);
+        for arg in compiler.get_args() {
+            // A source counts by its text, so that all checkouts share the result.
+            fs::read(arg).map_err(|_| arg).hash(&mut hasher);
         }
 
         // A folder for each user, because the tests may run both with sudo and without.
@@ -123,10 +121,14 @@ impl Mpi {
             _ => "gcc",
         });
         command.arg(source);
+        let programs = repository().join("tests/programs");
         if is_c {
             command.args(["-Wall", "-Werror"]);
         }
         match self {
+            Self::Mpich4 if source.starts_with(&programs) => {
+                command.arg(programs.join("mpich4_finalize.c"));
+            }
             Self::Mpich4 | Self::OpenMpi4 => {}
             Self::SlurmPmi2 => _ = command.arg("-lpmi2"),
             _ => {

@@ -207,7 +207,7 @@ impl Row {
         let is_floor = contestant == Contestant::Floor;
         let (ranks, bytes, start) = (self.ranks, reading.bytes, &reading.start);
         let right = match self.work {
-            Work::Exchange => {
+            Work::Exchange | Work::Exchange2 => {
                 let said = match self.place {
                     Place::StandIn(hosts) | Place::Ssh(hosts) if is_floor => hosts,
                     _ => 1,
@@ -225,7 +225,6 @@ impl Row {
                     .count()
                     == CHILDREN
             }
-            Work::Exchange2 => start == "done\n",
             Work::Interrupted => start.starts_with("up\n"),
             Work::Input => *start == format!("{INPUT}\n"),
             Work::FloodToFiles => (0..ranks).all(|rank| {

@@ -92,28 +92,15 @@ mod multi_host {
     fn status_and_sigterm_name_a_host_that_does_not_answer() {
         let Some(bed) = Testbed::hosts(3) else { return };
         let job = spinning(&bed, "-hosts b,c --link-timeout 600");
-        has_line(
-            &bed.rankrun("--status")
-                .unprivileged()
-                .run()
-                .success()
-                .stdout,
-            &["1  ", " c ", "running"],
-        );
+        let status = || bed.rankrun("--status").unprivileged().run();
+        has_line(&status().success().stdout, &["1  ", " c ", "running"]);
         let proxies = || {
             bed.processes_on("c")
                 .into_iter()
                 .filter(|p| p.is("rankrun"))
         };
         proxies().for_each(|proxy| proxy.signal(Signal::SIGSTOP));
-        has_line(
-            &bed.rankrun("--status")
-                .unprivileged()
-                .run()
-                .success()
-                .stdout,
-            &["no answer from c"],
-        );
+        has_line(&status().success().stdout, &["no answer from c"]);
         job.signal(Signal::SIGTERM).wait_for("c: no answer", 1);
         proxies().for_each(|proxy| proxy.signal(Signal::SIGCONT));
         job.wait()

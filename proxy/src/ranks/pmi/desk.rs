@@ -1,6 +1,6 @@
 //! A PMI server with its sockets, which any thread can serve.
 //!
-//! The server is locked only between system calls, so threads that serve different sockets hardly
+//! The server is not locked during a read or write, so threads that serve different sockets hardly
 //! wait for each other. A socket whose replies are not yet written is not read, which bounds what a
 //! rank can queue. Locks are taken in this order: a socket's turn, the state, a socket's outbox.
 

@@ -1,7 +1,7 @@
 //! Plans the CPUs, memory and GPUs of MPI ranks inside what a job was given.
 //!
 //! [`BindOptions`] turns the flags and variables of Hydra, Open MPI, Intel MPI and PALS into one
-//! [`Request`]. [`plan`] is a pure function from a request and a [`Host`] to a [`HostPlan`], and
+//! [`BindRequest`]. [`plan`] is a pure function from a request and a [`HostResources`] to a [`HostPlan`], and
 //! [`plan_on_this_host`] calls it for this machine, reading only as much of it as the request needs.
 //! [`plan_and_claim`] also keeps the launches of one user off each other's cores.
 //! No plan leaves the host's usable CPUs. Applying a plan is the caller's job.
@@ -10,11 +10,11 @@
 //! `options` share the data types of `model`.
 //!
 //! ```
-//! use rankrun_pinning::{Host, BindOptions, plan};
+//! use rankrun_pinning::{HostResources, BindOptions, plan};
 //!
 //! let options = BindOptions { bind_to: Some("core:2".into()), ..BindOptions::default() };
 //! let request = options.resolve(&|_| None)?.request;
-//! let host = Host::described("package:2 core:4 pu:1", &request)?;
+//! let host = HostResources::described("package:2 core:4 pu:1", &request)?;
 //! let plan = plan(&request, &host, &[0, 1], &|_| None)?;
 //! assert_eq!(plan.ranks[1].cpus, Some("2-3".parse()?));
 //! # Ok::<(), Box<dyn std::error::Error>>(())

@@ -1,6 +1,6 @@
 //! Each options against the map that its own launcher gives, and the cases that differ on purpose.
 
-use rankrun_pinning::{BindOptions, CpuSet, Host, HostPlan, Limiter, Limits, plan, slots};
+use rankrun_pinning::{BindOptions, CpuSet, HostPlan, HostResources, Limiter, Limits, plan, slots};
 
 /// Core k holds CPUs k and k+8.
 const TWO_SOCKETS: &str = "package:2 numa:1 l3:1 core:4 pu:2(indexes=2*8:1*2)";
@@ -23,7 +23,7 @@ fn plan_on(machine: &str, settings: &str, ranks: u32) -> Result<HostPlan, String
     };
     let mut request = options.resolve(&get).map_err(|e| e.to_string())?.request;
     request.allow_cpus = get("allow").map(|cpus| cpus.parse().unwrap());
-    let host = Host::described(machine, &request).unwrap();
+    let host = HostResources::described(machine, &request).unwrap();
     plan(&request, &host, &Vec::from_iter(0..ranks), &get).map_err(|e| e.to_string())
 }
 
@@ -150,7 +150,7 @@ fn the_default_count_leaves_no_core_idle() {
             ..BindOptions::default()
         };
         let request = options.resolve(&|_| None).unwrap().request;
-        let host = Host::described(TWO_SOCKETS, &request).unwrap();
+        let host = HostResources::described(TWO_SOCKETS, &request).unwrap();
         assert_eq!(slots(&request, &host), Ok(expected), "{options:?}");
     }
 }
@@ -200,9 +200,9 @@ fn limits_come_from_the_ancestors_of_a_v2_cgroup() {
     assert_eq!(read("0-3").limiter, Some(Limiter::Affinity));
 
     let request = Default::default();
-    let host = Host {
+    let host = HostResources {
         limits: read("0-7"),
-        ..Host::described(TWO_SOCKETS, &request).unwrap()
+        ..HostResources::described(TWO_SOCKETS, &request).unwrap()
     };
     assert_eq!(slots(&request, &host), Ok(2));
     let plan = plan(&request, &host, &Vec::from_iter(0..8), &|_| None).unwrap();

@@ -1,7 +1,8 @@
 //! Plans on a host where other launches are bound.
 
 use rankrun_pinning::{
-    BindOptions, CpuSet, Host, Layout, Level, Policy, Request, plan_and_claim, plan_beside,
+    BindOptions, BindRequest, CpuSet, HostResources, Layout, Level, Policy, plan_and_claim,
+    plan_beside,
 };
 
 /// The ranks' masks, and then the oversubscription line. `taken` has a list of CPUs for each other launch.
@@ -14,7 +15,7 @@ fn beside(machine: &str, (bind_to, map_by): (&str, &str), ranks: u32, taken: &st
     };
     let mut request = options.resolve(&|_| None).unwrap().request;
     request.scheduled = true;
-    let host = Host::described(machine, &request).unwrap();
+    let host = HostResources::described(machine, &request).unwrap();
     let taken: Vec<CpuSet> = taken.split(' ').map(|cpus| cpus.parse().unwrap()).collect();
     let ranks = Vec::from_iter(0..ranks);
     let plan = plan_beside(&request, &host, &ranks, &|_| None, &taken).unwrap();
@@ -95,10 +96,10 @@ fn a_claim_lasts_until_it_is_dropped_and_a_dry_run_makes_none() {
     let is_claimed =
         || String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap()).contains(&name);
     for dry_run in [false, true] {
-        let request = Request {
+        let request = BindRequest {
             policy: Policy::Layout(Layout::new(Level::Core)),
             dry_run,
-            ..Request::default()
+            ..BindRequest::default()
         };
         let (_, claim) = plan_and_claim(&request, &[0], &|_| None, "test").unwrap();
         assert_eq!(is_claimed(), !dry_run);

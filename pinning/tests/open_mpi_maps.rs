@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankrun_pinning::{BindOptions, Context, Host, Peer, Request, plan};
+use rankrun_pinning::{BindOptions, BindRequest, Context, HostResources, Peer, plan};
 
 const MACHINES: [(&str, &str); 2] = [
     ("A", "package:2 numa:2 l3:1 core:2 pu:2"),
@@ -23,7 +23,7 @@ impl Context for StandingIn {
     }
 }
 
-fn request(flags: &str, context: &dyn Context) -> Request {
+fn request(flags: &str, context: &dyn Context) -> BindRequest {
     let value = |name| {
         let mut from_name = flags.split(' ').skip_while(|word| *word != name);
         from_name.nth(1).map(String::from)
@@ -42,7 +42,7 @@ fn request(flags: &str, context: &dyn Context) -> Request {
 }
 
 /// The recorded map, with each rank's CPUs replaced by the planner's.
-fn planned(request: &Request, machine: &Host, recorded: &str) -> String {
+fn planned(request: &BindRequest, machine: &HostResources, recorded: &str) -> String {
     let hosts: Vec<_> = recorded.split(' ').map(|place| &place[..1]).collect();
     let mut places = BTreeMap::new();
     for host in BTreeSet::from_iter(&hosts) {
@@ -59,7 +59,8 @@ fn planned(request: &Request, machine: &Host, recorded: &str) -> String {
 #[test]
 fn a_binding_is_the_replaced_launchers_and_otherwise_what_open_mpi_4_and_5_agree_on() {
     let with_caches = request("--bind-to l3cache", &StandingIn(None));
-    let machines = MACHINES.map(|(name, it)| (name, Host::described(it, &with_caches).unwrap()));
+    let machines =
+        MACHINES.map(|(name, it)| (name, HostResources::described(it, &with_caches).unwrap()));
     let machines = BTreeMap::from(machines);
     let (mut wrong, mut compared) = (Vec::new(), 0);
     let lines = include_str!("open_mpi_maps.txt").lines();

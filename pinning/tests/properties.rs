@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankrun_pinning::{BindOptions, CpuSet, Host, Level, Request, plan};
+use rankrun_pinning::{BindOptions, BindRequest, CpuSet, HostResources, Level, plan};
 
 const BINDINGS: [&str; 8] = [
     "",
@@ -17,12 +17,12 @@ const BINDINGS: [&str; 8] = [
 const MAPPINGS: [&str; 6] = ["slot", "socket", "numa", "core", "hwthread", "ppr:2:numa"];
 
 /// A machine, cut down by a mask that is not empty.
-fn hosts() -> impl Strategy<Value = Host> {
+fn hosts() -> impl Strategy<Value = HostResources> {
     let shape = (1..4u32, 1..4u32, 1..6u32, 1..4u32);
     (shape, any::<[u64; 3]>(), any::<bool>()).prop_map(
         |((sockets, nodes, cores, threads), mask, whole)| {
             let machine = format!("package:{sockets} numa:{nodes} core:{cores} pu:{threads}");
-            let mut host = Host::described(&machine, &Request::default()).unwrap();
+            let mut host = HostResources::described(&machine, &BindRequest::default()).unwrap();
             let cut = host.limits.cpus.and(&mask.to_vec().into());
             if !whole && !cut.is_empty() {
                 host.limits.cpus = cut;
@@ -32,7 +32,7 @@ fn hosts() -> impl Strategy<Value = Host> {
     )
 }
 
-fn masks(request: &Request, host: &Host, ranks: usize) -> Vec<CpuSet> {
+fn masks(request: &BindRequest, host: &HostResources, ranks: usize) -> Vec<CpuSet> {
     let plan = plan(request, host, &Vec::from_iter(0..ranks as u32), &|_| None).unwrap();
     assert_eq!(plan.ranks.len(), ranks);
     plan.ranks
@@ -41,20 +41,20 @@ fn masks(request: &Request, host: &Host, ranks: usize) -> Vec<CpuSet> {
         .collect()
 }
 
-fn cores(host: &Host, cpus: &CpuSet) -> usize {
+fn cores(host: &HostResources, cpus: &CpuSet) -> usize {
     let cores = Level::Core.objects(&host.machine.threads);
     cores
         .filter(|core| core.iter().any(|thread| cpus.contains(thread.cpu())))
         .count()
 }
 
-fn request(bind: &str, map: &str) -> Request {
+fn request(bind: &str, map: &str) -> BindRequest {
     let options = BindOptions {
         bind_to: Some(bind.into()),
         map_by: Some(map.into()),
         ..BindOptions::default()
     };
-    Request {
+    BindRequest {
         scheduled: true,
         ..options.resolve(&|_| None).unwrap().request
     }

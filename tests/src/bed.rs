@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicUsize;
 use tempfile::TempDir;
 
 use crate::Running;
-use crate::hosts::Host;
+use crate::hosts::TestHost;
 use crate::workspace::{binaries, install, output};
 use crate::{Hosts, Mpi, Process, Run};
 
@@ -21,7 +21,7 @@ use crate::{Hosts, Mpi, Process, Run};
 #[derive(Debug)]
 pub struct Testbed {
     /// Declared before `root`, so that the hosts are dropped before their files are removed.
-    pub(crate) hosts: Vec<Host>,
+    pub(crate) hosts: Vec<TestHost>,
     /// How many runs have started and not finished.
     pub(crate) runs: AtomicUsize,
     root: TempDir,
@@ -183,7 +183,7 @@ impl Testbed {
     }
 
     #[track_caller]
-    pub(crate) fn host(&self, name: &str) -> &Host {
+    pub(crate) fn host(&self, name: &str) -> &TestHost {
         let host = self.hosts.iter().find(|host| host.name == name);
         host.unwrap_or_else(|| panic!("there is no test host {name}"))
     }
@@ -192,6 +192,6 @@ impl Testbed {
 impl Drop for Testbed {
     /// Tells all hosts to stop before waiting for any, which is faster than one at a time.
     fn drop(&mut self) {
-        self.hosts.iter_mut().for_each(Host::shut_down);
+        self.hosts.iter_mut().for_each(TestHost::shut_down);
     }
 }

@@ -8,7 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::process::Command;
 use std::time::Duration;
 
-use crate::hosts::{Host, TESTER};
+use crate::hosts::{TESTER, TestHost};
 use crate::{DEADLINE, Finished, Mpi, Running, Testbed};
 
 /// A command, made by [`Testbed::rankrun`], [`Testbed::sh`] or [`Testbed::command`].
@@ -16,7 +16,7 @@ use crate::{DEADLINE, Finished, Mpi, Running, Testbed};
 #[must_use = "call `run` or `start`"]
 pub struct Run<'bed> {
     pub(crate) bed: &'bed Testbed,
-    pub(crate) host: Option<&'bed Host>,
+    pub(crate) host: Option<&'bed TestHost>,
     pub(crate) words: Vec<OsString>,
     pub(crate) input: Input,
     pub(crate) timeout: Duration,

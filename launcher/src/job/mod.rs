@@ -61,7 +61,7 @@ pub struct Job {
     pub(crate) rank_aliases: bool,
     pub(crate) universe_size: Option<u32>,
     pub(crate) universe_of_slots: bool,
-    pub(crate) pinning: rankrun_pinning::Request,
+    pub(crate) pinning: rankrun_pinning::BindRequest,
 }
 
 impl From<Program> for Job {
@@ -103,7 +103,7 @@ impl From<Program> for Job {
             rank_aliases: true,
             universe_size: None,
             universe_of_slots: false,
-            pinning: rankrun_pinning::Request::default(),
+            pinning: rankrun_pinning::BindRequest::default(),
         }
     }
 }
@@ -328,13 +328,13 @@ impl Job {
     }
 
     /// How ranks are bound to CPUs, memory and GPUs.
-    pub fn pinning(&mut self, request: rankrun_pinning::Request) -> &mut Self {
+    pub fn pinning(&mut self, request: rankrun_pinning::BindRequest) -> &mut Self {
         self.pinning = request;
         self
     }
 
     /// What [`pinning`](Self::pinning) was given.
-    pub fn pinning_request(&self) -> &rankrun_pinning::Request {
+    pub fn pinning_request(&self) -> &rankrun_pinning::BindRequest {
         &self.pinning
     }
 

@@ -47,7 +47,7 @@ pub(crate) struct Launch {
     /// The job's time limit while it is being enforced, which is not during a wait for slots.
     time_limit: Option<Duration>,
     /// The job's binding request, adjusted for where its hosts and slots came from.
-    pinning: rankrun_pinning::Request,
+    pinning: rankrun_pinning::BindRequest,
     /// The hosts that failed their check, which are left out like those that the job excludes.
     bad_hosts: Vec<Entry>,
     /// The parts of a pool's hosts that the launch's slots stand for.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankrun_pinning::{HostPlan, Policy, Request, slots};
+use rankrun_pinning::{BindRequest, HostPlan, Policy, slots};
 use rankrun_tree::host_names::request_on;
 use rankrun_tree::protocol::HostError;
 
@@ -74,7 +74,7 @@ impl Job {
     pub fn plan_for(&self, machine: &str) -> Result<Plan, Failure> {
         let invalid = |error: pinning::Error| Failure::Invalid(error.to_string());
         let request = spec::pinning(self);
-        let machine = pinning::Host::described(machine, &request).map_err(invalid)?;
+        let machine = pinning::HostResources::described(machine, &request).map_err(invalid)?;
         let placement = match self.placement.clone() {
             Some(placement) => placement,
             None => {
@@ -102,7 +102,7 @@ impl Job {
         };
         // Hosts with equal requests and numbers of ranks share one plan. Only a rank file makes a
         // plan depend on which ranks those are.
-        let mut known: HashMap<u32, (Request, Arc<HostPlan>)> = HashMap::new();
+        let mut known: HashMap<u32, (BindRequest, Arc<HostPlan>)> = HashMap::new();
         let by_rank =
             matches!(request.policy, Policy::ByRank(_)).then(|| placement.ranks_of_hosts());
         let plan = |(index, (host, count)): (usize, (&Host, u32))| {

@@ -108,7 +108,7 @@ impl Launch {
             runs: runs.collect(),
         };
         let ids: Vec<_> = hosts().map(|host| Some(host.id)).collect();
-        let mut pinning = rankrun_pinning::Request {
+        let mut pinning = rankrun_pinning::BindRequest {
             policy: Policy::Unbound,
             gpus: self.job.pinning.gpus.clone(),
             ..Default::default()

@@ -98,15 +98,15 @@ fn text_size(job: &Job) -> usize {
 }
 
 /// The job's binding request, as the planner gets it.
-pub(crate) fn pinning(job: &Job) -> rankrun_pinning::Request {
+pub(crate) fn pinning(job: &Job) -> rankrun_pinning::BindRequest {
     with_host_source(job, job.pinning.clone())
 }
 
 /// Notes in `request` whether the hosts of `job` came from a scheduler or from a list.
 pub(super) fn with_host_source(
     job: &Job,
-    mut request: rankrun_pinning::Request,
-) -> rankrun_pinning::Request {
+    mut request: rankrun_pinning::BindRequest,
+) -> rankrun_pinning::BindRequest {
     request.scheduled |= job.allocation.is_some();
     request.host_list |= job.hosts.is_some() || job.programs.iter().any(|p| p.hosts.is_some());
     request
@@ -117,7 +117,7 @@ pub(super) fn with_host_source(
 /// The world has no standard input, and its output is discarded.
 pub(crate) fn describe(
     job: &Job,
-    pinning: rankrun_pinning::Request,
+    pinning: rankrun_pinning::BindRequest,
     placement: &Placement,
     ids: &[Option<HostId>],
 ) -> Result<WorldSpec, Failure> {

@@ -24,7 +24,7 @@ const WRITE_TIME: Duration = Duration::from_millis(10);
 ///
 /// Jobs that run at the same time get disjoint slots, and each rank its slot's share of the cores
 /// and GPUs. A job that does not fit yet waits its turn, and one that can never fit waits until its
-/// hosts are idle. One that may [oversubscribe](crate::pinning::Request::oversubscribe) starts at
+/// hosts are idle. One that may [oversubscribe](crate::pinning::BindRequest::oversubscribe) starts at
 /// once and holds no slots.
 ///
 /// Dropping the pool ends the proxies once its jobs have ended.

@@ -42,7 +42,7 @@ pub enum Event {
         pid: u32,
     },
     /// The CPU affinity masks that the kernel applied to a world's ranks. This event comes only if
-    /// the job's [`describe`](crate::pinning::Request::describe) is set.
+    /// the job's [`describe`](crate::pinning::BindRequest::describe) is set.
     Bound(Vec<HostBindings>),
     /// A rank has written whole lines. With [`Job::raw_output`](crate::Job::raw_output), or in a
     /// job of one rank with no label, the bytes may end in the middle of a line.

@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use bytes::BytesMut;
 use rankrun::hosts::{Allocation, HostList, fold};
 use rankrun::placement::{PartRequest, Request};
-use rankrun_pinning::{BindOptions, Host};
+use rankrun_pinning::{BindOptions, HostResources};
 use rankrun_pmi::{Answer, Event, LocalRank, Server, WorldInfo};
 use rankrun_tree::protocol::{
     Depth, Down, Ending, FencePiece, LinkFailure, Order, Query, QueryId, QueryReply, Report,
@@ -300,7 +300,8 @@ fn pinning_specifications() {
         "I_MPI_PIN_DOMAIN=[55,aa]",
         "I_MPI_PIN_DOMAIN=omp:compact\nOMP_NUM_THREADS=3\nI_MPI_PIN_ORDER=bunch",
     ];
-    let machine = Host::described("package:2 numa:1 core:4 pu:2", &Default::default()).unwrap();
+    let machine =
+        HostResources::described("package:2 numa:1 core:4 pu:2", &Default::default()).unwrap();
     fuzz(2000, &settings, |input| {
         let value = |name: &str| lookup(input, name);
         let options = BindOptions {

@@ -4,7 +4,9 @@
 //! be served from it.
 
 use super::numbering::{Device, Numbering};
-use crate::model::{CpuSet, Env, GpuBind, GpuError, GpuIndex, GpuRequest, Host, Share, Vendor};
+use crate::model::{
+    CpuSet, Env, GpuBind, GpuError, GpuIndex, GpuRequest, HostResources, Share, Vendor,
+};
 
 pub(crate) struct Grant {
     gpus: Vec<Device>,
@@ -28,7 +30,7 @@ impl Grant {
     pub(crate) fn new(
         wanted: &GpuRequest,
         share: Option<&Share>,
-        host: &Host,
+        host: &HostResources,
         ranks: usize,
         env: Env,
     ) -> Result<Self, GpuError> {

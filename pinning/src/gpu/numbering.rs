@@ -3,12 +3,12 @@
 //! Intel's runtime has two device hierarchies. FLAT, the default for cards with several tiles,
 //! numbers the tiles of all cards and ignores `card.tile`. COMPOSITE numbers cards.
 
-use crate::model::{CpuSet, Env, Gpu, GpuBind, GpuError, GpuIndex, Host, Level, Vendor};
+use crate::model::{CpuSet, Env, Gpu, GpuBind, GpuError, GpuIndex, HostResources, Level, Vendor};
 
 const HIERARCHY: &str = "ZE_FLAT_DEVICE_HIERARCHY";
 
 pub(super) struct Numbering<'a> {
-    host: &'a Host,
+    host: &'a HostResources,
     pub(super) vendor: Vendor,
     cards: Vec<&'a Gpu>,
     flat: bool,
@@ -31,7 +31,7 @@ pub(super) struct Device {
 }
 
 impl<'a> Numbering<'a> {
-    pub(super) fn new(host: &'a Host, bind: &GpuBind, env: Env) -> Result<Self, GpuError> {
+    pub(super) fn new(host: &'a HostResources, bind: &GpuBind, env: Env) -> Result<Self, GpuError> {
         let vendors = host.gpus.iter().map(|gpu| gpu.vendor);
         let vendor = vendors.min().ok_or(GpuError::NonePresent)?;
         let cards = Vec::from_iter(host.gpus.iter().filter(|gpu| gpu.vendor == vendor));

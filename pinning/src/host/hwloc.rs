@@ -16,7 +16,7 @@ use hwlocality::{
     },
 };
 
-use crate::model::{CpuSet, Error, Gpu, Level, Machine, Request, Thread, Vendor};
+use crate::model::{BindRequest, CpuSet, Error, Gpu, Level, Machine, Thread, Vendor};
 
 /// hwloc's time to build a synthetic machine grows with the square of its size.
 const MAX_SYNTHETIC_CPUS: u64 = 8192;
@@ -31,14 +31,14 @@ static THIS_MACHINE: [OnceLock<Machine>; 2] = [const { OnceLock::new() }; 2];
 const INTEL_TWO_TILES: [u16; 4] = [0x0b69, 0x0bd0, 0x0bd5, 0x0bd6];
 
 /// Whether [`load`] has the answer for `request` already.
-pub(super) fn is_loaded(request: &Request) -> bool {
+pub(super) fn is_loaded(request: &BindRequest) -> bool {
     THIS_MACHINE[usize::from(request.needs_caches())]
         .get()
         .is_some()
 }
 
 /// Reads this machine, without its GPUs.
-pub(super) fn load(request: &Request) -> Result<Machine, Error> {
+pub(super) fn load(request: &BindRequest) -> Result<Machine, Error> {
     if request.near_device.is_some() {
         let builder = || live(request.needs_caches());
         let topology = build(|| Ok(builder()?.with_io_type_filter(TypeFilter::KeepImportant)?))?;
@@ -61,7 +61,7 @@ pub(super) fn gpus_on_bus() -> Result<Vec<Gpu>, Error> {
 /// Reads the machine in an XML file or synthetic description.
 pub(super) fn load_described(
     source: &str,
-    request: &Request,
+    request: &BindRequest,
 ) -> Result<(Machine, Vec<Gpu>), Error> {
     let load = || -> Result<_, Failure> {
         let (mut builder, refusal) = described(source)?;
@@ -180,7 +180,7 @@ fn cpus_of(object: &TopologyObject) -> CpuSet {
         .unwrap_or_default()
 }
 
-fn machine(topology: &Topology, request: &Request) -> Machine {
+fn machine(topology: &Topology, request: &BindRequest) -> Machine {
     let kinds: Vec<(CpuSet, u32)> = (topology.cpu_kinds().into_iter().flatten())
         .filter_map(|kind| Some((set(kind.cpuset.as_ref()), kind.efficiency? as u32)))
         .collect();

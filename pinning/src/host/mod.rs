@@ -25,7 +25,7 @@ pub use self::{
     inventory::{cgroups, gpus_here, usable_cpus},
 };
 use crate::model::{
-    CpuSet, Env, Error, Host, Level, Limiter, Limits, Machine, Policy, Request, Thread,
+    BindRequest, CpuSet, Env, Error, HostResources, Level, Limiter, Limits, Machine, Policy, Thread,
 };
 use crate::plan::{HostPlan, RankPlan, Unbound, neighbours, plan, plan_beside, slots};
 
@@ -34,9 +34,9 @@ const MOST_SIBLINGS: usize = 8;
 /// How often a launch plans again because another chose the same cores at the same time.
 const MAX_ATTEMPTS: u32 = 100;
 
-impl Host {
+impl HostResources {
     /// The machine in an hwloc XML file or a synthetic description, such as `package:2 core:4 pu:2`.
-    pub fn described(source: &str, request: &Request) -> Result<Self, Error> {
+    pub fn described(source: &str, request: &BindRequest) -> Result<Self, Error> {
         let (machine, gpus) = hwloc::load_described(source, request)?;
         let narrowed = machine.allowed.len() < machine.threads.len();
         let limits = Limits {
@@ -51,7 +51,7 @@ impl Host {
         })
     }
 
-    fn here(request: &Request, limits: Limits) -> Result<Self, Error> {
+    fn here(request: &BindRequest, limits: Limits) -> Result<Self, Error> {
         let machine = hwloc::load(request)?;
         let gpus = match request.gpus {
             Some(_) => gpu_probe::reachable()?,
@@ -102,7 +102,11 @@ impl Host {
 }
 
 /// Plans for this host. `ranks` are its global ranks, in local order, and `env` is their environment.
-pub fn plan_on_this_host(request: &Request, ranks: &[u32], env: Env) -> Result<HostPlan, Error> {
+pub fn plan_on_this_host(
+    request: &BindRequest,
+    ranks: &[u32],
+    env: Env,
+) -> Result<HostPlan, Error> {
     match host_for(request, ranks)? {
         Some(host) => plan(request, &host, ranks, env),
         None => Ok(lone_rank_plan(request, ranks)),
@@ -116,7 +120,7 @@ pub fn plan_on_this_host(request: &Request, ranks: &[u32], env: Env) -> Result<H
 /// It takes no lock. Of two launches that choose the same cores at once, at least one sees the
 /// other's claim after publishing its own, and plans again.
 pub fn plan_and_claim(
-    request: &Request,
+    request: &BindRequest,
     ranks: &[u32],
     env: Env,
     launch: &str,
@@ -163,7 +167,7 @@ pub fn plan_and_claim(
 
 /// Whether [`plan_and_claim`] would ask a driver or look for other launches, which can take too long
 /// for a thread that serves other work.
-pub fn planning_may_block(request: &Request, ranks: usize) -> bool {
+pub fn planning_may_block(request: &BindRequest, ranks: usize) -> bool {
     let binds = || Unbound::decide(request, ranks, usize::MAX, numa_nodes).is_none();
     request.gpus.is_some()
         || request.near_device.is_some()
@@ -177,7 +181,7 @@ fn numa_nodes() -> usize {
 }
 
 /// The plan for a single unbound rank, for which [`host_for`] returns `None`.
-fn lone_rank_plan(request: &Request, ranks: &[u32]) -> HostPlan {
+fn lone_rank_plan(request: &BindRequest, ranks: &[u32]) -> HostPlan {
     HostPlan {
         ranks: vec![RankPlan::default(); ranks.len()],
         unbound: Unbound::decide(request, 1, 1, || 1),
@@ -186,7 +190,7 @@ fn lone_rank_plan(request: &Request, ranks: &[u32]) -> HostPlan {
 }
 
 /// As much of this host as the plan needs, which for one unbound rank is nothing.
-fn host_for(request: &Request, ranks: &[u32]) -> Result<Option<Host>, Error> {
+fn host_for(request: &BindRequest, ranks: &[u32]) -> Result<Option<HostResources>, Error> {
     let simple = matches!(request.policy, Policy::Auto | Policy::Unbound)
         && request.memory.is_none()
         && request.gpus.is_none()
@@ -203,24 +207,24 @@ fn host_for(request: &Request, ranks: &[u32]) -> Result<Option<Host>, Error> {
     let host = if simple && Unbound::decide(request, ranks.len(), cpus, numa_nodes).is_some() {
         // Cores are counted only for the oversubscription notice, so only where there could be one.
         let limited = limits.limiter.is_some() || limits.quota.is_some() || request.scheduled;
-        Host::outline(
+        HostResources::outline(
             limits,
             narrows || limited && ranks.len() * MOST_SIBLINGS > cpus,
         )
     } else {
-        Host::here(request, limits)?
+        HostResources::here(request, limits)?
     };
     Ok(Some(host))
 }
 
 /// The ranks that this host takes when the user gave no count: its usable cores under the quota,
 /// or what the request makes of them. See [`slots`].
-pub fn usable_cores(request: &Request) -> Result<u32, Error> {
+pub fn usable_cores(request: &BindRequest) -> Result<u32, Error> {
     let limits = limits_here()?;
     let per_object = matches!(&request.policy, Policy::Layout(l) if l.ranks_per_object.is_some());
     let host = if per_object || request.default_slots.is_some() || names_objects(request) {
-        Host::here(
-            &Request {
+        HostResources::here(
+            &BindRequest {
                 gpus: None,
                 near_device: None,
                 ..request.clone()
@@ -228,13 +232,13 @@ pub fn usable_cores(request: &Request) -> Result<u32, Error> {
             limits,
         )?
     } else {
-        Host::outline(limits, true)
+        HostResources::outline(limits, true)
     };
     slots(request, &host)
 }
 
 /// Whether the usable CPUs themselves depend on the topology.
-fn names_objects(request: &Request) -> bool {
+fn names_objects(request: &BindRequest) -> bool {
     request.cpu_set.is_some() || request.share.is_some()
 }
 

@@ -8,7 +8,7 @@ use super::{CpuSet, Gpu, Machine};
 
 /// All that the planner knows of a host.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Host {
+pub struct HostResources {
     /// The hardware.
     pub machine: Arc<Machine>,
     /// What the job may use of it.

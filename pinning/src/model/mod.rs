@@ -17,12 +17,12 @@ pub use self::{
     gpu::{Gpu, GpuError, Vendor},
     gpu_bind::{GpuBind, GpuIndex, ParseGpuBindError},
     gpu_file::{GpuFile, ParseGpuFileError},
-    host::{Host, Limiter, Limits, Quota},
+    host::{HostResources, Limiter, Limits, Quota},
     machine::{Machine, Thread},
     policy::{
         Amount, DomainOrder, Layout, Level, Place, Policy, RankOrder, Rotation, Span, ThreadOrder,
     },
-    request::{GpuRequest, Memory, Request, Share},
+    request::{BindRequest, GpuRequest, Memory, Share},
 };
 
 /// Looks a variable up in the environment that the ranks will have.

@@ -6,7 +6,7 @@ use super::{CpuSet, GpuBind, GpuFile, Level, Place, Policy, RankOrder, Span};
 
 /// What a job asks of one host. The default asks for the default binding and nothing else.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Request {
+pub struct BindRequest {
     /// Which CPUs each rank gets.
     pub policy: Policy,
     /// The flags or variables that chose the policy, as written. `None` for the default.
@@ -73,13 +73,13 @@ pub struct GpuRequest {
     pub shared: bool,
     /// Which rank gets which.
     pub bind: GpuBind,
-    /// What `PBS_GPUFILE` grants on every host. [`Request::on_host`] picks from it.
+    /// What `PBS_GPUFILE` grants on every host. [`BindRequest::on_host`] picks from it.
     pub file: Option<GpuFile>,
     /// What `PBS_GPUFILE` grants on this host, by physical index. A list in the host's environment beats it.
     pub granted: Option<Vec<u32>>,
 }
 
-impl Request {
+impl BindRequest {
     /// The request as it holds on one host. `pick` gives that host's position among some names.
     pub fn on_host(&self, pick: impl FnOnce(&[&str]) -> Option<usize>) -> Self {
         let mut request = self.clone();

@@ -6,7 +6,7 @@ use crate::model::{
 };
 
 #[derive(Default)]
-struct Settings {
+struct IntelSettings {
     pin: Option<Setting>,
     domain: Option<Setting>,
     order: Option<Setting>,
@@ -28,7 +28,7 @@ pub(super) fn choose(env: Env, out: &mut Resolved) -> Result<Option<Choice>, Bin
         let note = |it: Setting| format!("{} has no effect, because {cause}", it.written);
         out.without_effect.extend(setting.map(note));
     }
-    let settings = Settings {
+    let settings = IntelSettings {
         pin: variable("I_MPI_PIN"),
         domain: variable("I_MPI_PIN_DOMAIN"),
         order: variable("I_MPI_PIN_ORDER"),
@@ -44,7 +44,7 @@ pub(super) fn choose_by_flag(
     env: Env,
     out: &mut Resolved,
 ) -> Result<Option<Choice>, BindOptionsError> {
-    let mut settings = Settings::default();
+    let mut settings = IntelSettings::default();
     for parameter in flag
         .value
         .split(';')
@@ -95,7 +95,7 @@ fn object(word: &str) -> Option<Level> {
     })
 }
 
-impl Settings {
+impl IntelSettings {
     fn choose(&self, env: Env, out: &mut Resolved) -> Result<Option<Choice>, BindOptionsError> {
         let [pin, domain, order, cell, list] =
             [&self.pin, &self.domain, &self.order, &self.cell, &self.list].map(Option::as_ref);

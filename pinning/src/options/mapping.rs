@@ -9,7 +9,7 @@ use super::peers::{Binding, Peer, Ranking};
 use super::{BindOptionsError, Choice, RankBy, Resolved, Setting, Source, rankfile};
 use crate::model::{Level, Place, Policy, Span, parse_list};
 
-pub(super) struct Settings {
+pub(super) struct MappingSettings {
     pub(super) bind: Option<Setting>,
     pub(super) map: Option<Setting>,
     pub(super) rank: Option<Setting>,
@@ -37,7 +37,7 @@ fn drop_if_weaker(setting: &mut Option<Setting>, rival: Option<&Setting>, out: &
     }
 }
 
-impl Settings {
+impl MappingSettings {
     /// Parses the binding and the mapping, less what conflicts with a stronger setting.
     fn parse(&mut self, out: &mut Resolved) -> Result<(Option<Bind>, Map), BindOptionsError> {
         drop_if_weaker(&mut self.rankfile, self.map.as_ref(), out);

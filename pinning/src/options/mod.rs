@@ -1,4 +1,4 @@
-//! From the flags and variables of four launchers to one [`Request`].
+//! From the flags and variables of four launchers to one [`BindRequest`].
 //!
 //! Flags beat variables, and variables beat parameter files. Every setting is obeyed, or refused,
 //! or named in [`Resolved::without_effect`], except a file's default that something overrides.
@@ -14,7 +14,9 @@ mod rankfile;
 use std::{cmp::Reverse, fmt, path::PathBuf};
 
 pub use self::peers::Peer;
-use crate::model::{CpuSet, Env, Layout, Level, Memory, Place, Policy, Request, Span, ThreadOrder};
+use crate::model::{
+    BindRequest, CpuSet, Env, Layout, Level, Memory, Place, Policy, Span, ThreadOrder,
+};
 
 /// The pinning flags of a command line, with their values as typed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -85,7 +87,7 @@ pub fn parse_switch(text: &str) -> Option<bool> {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resolved {
     /// For each host. The caller adds what it knows: GPUs, the scheduler, the host list.
-    pub request: Request,
+    pub request: BindRequest,
     /// For whoever places ranks on hosts.
     pub across_hosts: AcrossHosts,
     /// One sentence for each setting that changes nothing.
@@ -306,7 +308,7 @@ impl BindOptions {
             width = depth.take();
         }
         let depth = depth.or_else(|| Setting::variable(&["PALS_DEPTH"], env));
-        let mapping = mapping::Settings {
+        let mapping = mapping::MappingSettings {
             hydra: bind
                 .as_ref()
                 .is_some_and(|bind| bind.written.starts_with("HYDRA_")),

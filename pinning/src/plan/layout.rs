@@ -7,8 +7,8 @@ use std::{cmp::Reverse, collections::VecDeque};
 
 use super::{deal, interleave, tally};
 use crate::model::{
-    Amount, CpuSet, DomainOrder, Error, Layout, Level, RankOrder, Request, Rotation, Span, Thread,
-    ThreadOrder,
+    Amount, BindRequest, CpuSet, DomainOrder, Error, Layout, Level, RankOrder, Rotation, Span,
+    Thread, ThreadOrder,
 };
 
 /// Some threads, in logical order unless they are a domain of single threads.
@@ -17,7 +17,7 @@ type Group = Vec<Thread>;
 /// A machine that shows no sockets, nodes or cores counts as having one, or one a thread. A cache
 /// that is not there has no such meaning.
 pub(super) fn check_levels(
-    request: &Request,
+    request: &BindRequest,
     layout: &Layout,
     threads: &[Thread],
 ) -> Result<(), Error> {

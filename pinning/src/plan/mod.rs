@@ -20,7 +20,9 @@ pub use self::{
     oversubscription::Oversubscription,
 };
 use crate::gpu::Grant;
-use crate::model::{CpuSet, Env, Error, Host, Level, Machine, Place, Policy, Request, ThreadOrder};
+use crate::model::{
+    BindRequest, CpuSet, Env, Error, HostResources, Level, Machine, Place, Policy, ThreadOrder,
+};
 
 /// The variables that make each MPI library yield the CPU while it waits.
 const YIELD_SETTINGS: [(&str, &str); 3] = [
@@ -72,7 +74,7 @@ pub enum Unbound {
 
 impl Unbound {
     pub(crate) fn decide(
-        request: &Request,
+        request: &BindRequest,
         ranks: usize,
         cpus: usize,
         nodes: impl FnOnce() -> usize,
@@ -93,7 +95,12 @@ impl Unbound {
 }
 
 /// Plans for `host`. `ranks` are its global ranks, in local order.
-pub fn plan(request: &Request, host: &Host, ranks: &[u32], env: Env) -> Result<HostPlan, Error> {
+pub fn plan(
+    request: &BindRequest,
+    host: &HostResources,
+    ranks: &[u32],
+    env: Env,
+) -> Result<HostPlan, Error> {
     let usable = Usable::new(request, host)?;
     let count = ranks.len();
     let nodes = || Level::Numa.objects(&host.machine.threads).count();
@@ -150,7 +157,7 @@ pub fn plan(request: &Request, host: &Host, ranks: &[u32], env: Env) -> Result<H
 
 /// The ranks that fill `host`: one a usable core, and no more than the quota. A request may count
 /// hardware threads instead, give each rank several, or ask for so many ranks in each object.
-pub fn slots(request: &Request, host: &Host) -> Result<u32, Error> {
+pub fn slots(request: &BindRequest, host: &HostResources) -> Result<u32, Error> {
     let usable = Usable::new(request, host)?;
     let count = |level: Level| level.objects(&usable.threads).count() as u32;
     if let Policy::Layout(layout) = &request.policy
@@ -181,8 +188,8 @@ pub fn slots(request: &Request, host: &Host) -> Result<u32, Error> {
 }
 
 fn masks(
-    request: &Request,
-    host: &Host,
+    request: &BindRequest,
+    host: &HostResources,
     usable: &Usable,
     ranks: &[u32],
 ) -> Result<Vec<Option<CpuSet>>, Error> {

@@ -6,10 +6,12 @@
 use std::collections::HashSet;
 
 use super::{HostPlan, Oversubscription, oversubscription::need, plan};
-use crate::model::{CpuSet, Env, Error, Host, Level, Limiter, Policy, Request, Thread};
+use crate::model::{
+    BindRequest, CpuSet, Env, Error, HostResources, Level, Limiter, Policy, Thread,
+};
 
 /// Whether the binding leaves the choice of CPUs to the planner. A pool's shares do not overlap.
-pub(crate) fn may_move(request: &Request) -> bool {
+pub(crate) fn may_move(request: &BindRequest) -> bool {
     !matches!(request.policy, Policy::Listed { .. } | Policy::ByRank(_))
         && request.cpu_set.is_none()
         && request.share.is_none()
@@ -30,8 +32,8 @@ fn masks(plan: &HostPlan) -> impl Iterator<Item = &CpuSet> {
 /// A binding that names no CPUs avoids their cores if enough others are free. If not, it takes the
 /// least used cores, and the plan's `oversubscription` says that they are shared.
 pub fn plan_beside(
-    request: &Request,
-    host: &Host,
+    request: &BindRequest,
+    host: &HostResources,
     ranks: &[u32],
     env: Env,
     taken: &[CpuSet],
@@ -46,7 +48,7 @@ pub fn plan_beside(
         objects.flatten().collect()
     };
     let free = unused(Level::Core);
-    let verbose = Request {
+    let verbose = BindRequest {
         oversubscribe: false,
         describe: true,
         ..request.clone()
@@ -102,7 +104,12 @@ fn count(threads: &[Thread], level: Level, cpus: &CpuSet) -> usize {
 
 /// Whether the ranks of `moved` have the cores and threads that they need, as far as those of
 /// `alone` do. A `ppr` mapping must also keep its number of objects.
-fn is_enough(request: &Request, threads: &[Thread], moved: &HostPlan, alone: &HostPlan) -> bool {
+fn is_enough(
+    request: &BindRequest,
+    threads: &[Thread],
+    moved: &HostPlan,
+    alone: &HostPlan,
+) -> bool {
     let needed = alone.ranks.len().saturating_mul(need(request).1 as usize);
     let (new, old) = (bound_cpus(moved), bound_cpus(alone));
     let keeps = |level| count(threads, level, &new) >= count(threads, level, &old).min(needed);
@@ -118,8 +125,8 @@ fn is_enough(request: &Request, threads: &[Thread], moved: &HostPlan, alone: &Ho
 /// The ranks and cores that overlap another launch. As with other oversubscription, the default binding on a
 /// whole machine with no scheduler is not reported.
 fn sharing(
-    request: &Request,
-    host: &Host,
+    request: &BindRequest,
+    host: &HostResources,
     plan: &HostPlan,
     free: &CpuSet,
 ) -> Option<Oversubscription> {

@@ -8,7 +8,7 @@ use std::{collections::HashMap, fmt};
 use serde::{Deserialize, Serialize};
 
 use super::usable::Usable;
-use crate::model::{CpuSet, Host, Level, Limiter, Policy, Quota, Request, Thread};
+use crate::model::{BindRequest, CpuSet, HostResources, Level, Limiter, Policy, Quota, Thread};
 
 /// Ranks that share cores.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,7 +94,7 @@ pub(super) struct Load {
 }
 
 /// How many cores or hardware threads each rank should have to itself.
-pub(super) fn need(request: &Request) -> (Level, u32) {
+pub(super) fn need(request: &BindRequest) -> (Level, u32) {
     match &request.policy {
         Policy::Layout(layout) if layout.bind.level <= Level::Core => {
             (layout.bind.level, layout.bind.count.max(1))
@@ -106,8 +106,8 @@ pub(super) fn need(request: &Request) -> (Level, u32) {
 }
 
 pub(super) fn measure(
-    request: &Request,
-    host: &Host,
+    request: &BindRequest,
+    host: &HostResources,
     usable: &Usable,
     masks: &[Option<CpuSet>],
 ) -> Load {

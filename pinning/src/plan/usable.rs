@@ -1,7 +1,7 @@
 //! The CPUs that a job may use on a host, and what its lists of CPUs mean there.
 
 use super::split::split;
-use crate::model::{CpuSet, Error, Host, Level, Limiter, Place, Request, Thread};
+use crate::model::{BindRequest, CpuSet, Error, HostResources, Level, Limiter, Place, Thread};
 
 /// The host's limits, narrowed by the request. Never empty.
 pub(super) struct Usable {
@@ -19,7 +19,7 @@ pub(super) struct Usable {
 }
 
 impl Usable {
-    pub(super) fn new(request: &Request, host: &Host) -> Result<Self, Error> {
+    pub(super) fn new(request: &BindRequest, host: &HostResources) -> Result<Self, Error> {
         let machine = &host.machine;
         let allowed = request.allow_cpus.as_ref().unwrap_or(&machine.allowed);
         let threads = machine.within(&host.limits.cpus);

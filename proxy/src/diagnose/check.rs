@@ -255,7 +255,7 @@ async fn libraries(path: &Path, program: &LocalProgram) -> Result<String, CheckE
 }
 
 async fn hardware(
-    request: rankrun_pinning::Request,
+    request: rankrun_pinning::BindRequest,
     ranks: Vec<u32>,
     program: LocalProgram,
 ) -> [CheckResult; 2] {

@@ -77,7 +77,7 @@ impl LocalRanks {
     }
 
     /// How these ranks are to be bound: the world's request, narrowed to this host and its share.
-    pub(crate) fn pinning_request(&self, spec: &WorldSpec) -> rankrun_pinning::Request {
+    pub(crate) fn pinning_request(&self, spec: &WorldSpec) -> rankrun_pinning::BindRequest {
         let (id, name) = &spec.hosts[self.host];
         let mut request = host_names::request_on(&spec.pinning, name);
         if let Some((_, share)) = spec.shares.iter().find(|(host, _)| host == id) {

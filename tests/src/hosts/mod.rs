@@ -99,7 +99,7 @@ impl Hosts {
                 Some((image, container)) => docker_run(&bed, name, container, image, &mounts),
                 None => unshare(&bed, name, &mounts),
             };
-            bed.hosts.push(Host {
+            bed.hosts.push(TestHost {
                 name: name.clone(),
                 address: network::address(index),
                 container,
@@ -173,7 +173,7 @@ fn docker_run(
 }
 
 #[derive(Debug)]
-pub(crate) struct Host {
+pub(crate) struct TestHost {
     pub(crate) name: String,
     pub(crate) address: Ipv4Addr,
     pub(crate) container: Option<String>,
@@ -183,7 +183,7 @@ pub(crate) struct Host {
     _switch: Arc<Switch>,
 }
 
-impl Host {
+impl TestHost {
     fn wait_until_up(&mut self, socket: PathBuf) {
         self.holder.wait_until_ready();
         // The kernel gives the server's id as this machine knows it.

@@ -7,7 +7,7 @@ use std::fmt::Write;
 use std::net::Ipv4Addr;
 use std::process::Command;
 
-use super::{Holder, Host};
+use super::{Holder, TestHost};
 use crate::workspace::output;
 
 /// The address of the host with this index.
@@ -28,7 +28,7 @@ impl Switch {
     }
 
     /// Gives each host an `eth0` on the bridge.
-    pub(super) fn connect(&self, hosts: &[Host]) {
+    pub(super) fn connect(&self, hosts: &[TestHost]) {
         // Without IPv6 addresses, hundreds of new interfaces do not flood each other.
         let mut ports = String::from("link add switch up type bridge mcast_snooping 0\n");
         for (port, host) in hosts.iter().enumerate() {

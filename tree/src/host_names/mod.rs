@@ -12,22 +12,25 @@ pub(crate) use self::this_host::own_addresses;
 pub use self::this_host::{LOCALHOST, ThisHost, own_name};
 
 /// The binding `request` as it applies to the host called `name`.
-pub fn request_on(request: &rankrun_pinning::Request, name: &str) -> rankrun_pinning::Request {
+pub fn request_on(
+    request: &rankrun_pinning::BindRequest,
+    name: &str,
+) -> rankrun_pinning::BindRequest {
     request.on_host(|listed| NameIndex::new(listed.iter().copied()).find(name))
 }
 
 #[cfg(test)]
 mod tests {
-    use rankrun_pinning::{GpuRequest, Request};
+    use rankrun_pinning::{BindRequest, GpuRequest};
 
     #[test]
     fn an_ambiguous_short_name_gets_no_other_hosts_gpus() {
-        let request = Request {
+        let request = BindRequest {
             gpus: Some(GpuRequest {
                 file: "a.one-gpu0\na.two-gpu1\nb.one-gpu2".parse().ok(),
                 ..GpuRequest::default()
             }),
-            ..Request::default()
+            ..BindRequest::default()
         };
         let granted = |name| super::request_on(&request, name).gpus?.granted;
         assert_eq!(

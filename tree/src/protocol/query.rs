@@ -24,7 +24,7 @@ pub struct QueryId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Query {
     /// How many cores may ranks with this binding use?
-    Cores(Arc<rankrun_pinning::Request>),
+    Cores(Arc<rankrun_pinning::BindRequest>),
     /// How would you bind your ranks of this world?
     Plan(Arc<WorldSpec>),
     /// Can you run your ranks of this world?

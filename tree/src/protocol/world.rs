@@ -47,7 +47,7 @@ pub struct WorldSpec {
     /// Whether ranks get other launchers' variables for rank and size.
     pub rank_aliases: bool,
     /// How ranks are bound.
-    pub pinning: rankrun_pinning::Request,
+    pub pinning: rankrun_pinning::BindRequest,
     /// The cores and GPUs that the world holds on each host that it shares with other worlds.
     pub shares: Vec<(HostId, rankrun_pinning::Share)>,
     /// What a pool client passes on to the ranks on its own host.

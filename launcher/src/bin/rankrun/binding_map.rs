@@ -7,7 +7,7 @@ use std::io::IsTerminal;
 
 use rankrun::hosts;
 use rankrun::pinning::{
-    CpuSet, HostBindings, HostPlan, Level, MemoryMode, RankPlan, Request, Thread, Unbound,
+    BindRequest, CpuSet, HostBindings, HostPlan, Level, MemoryMode, RankPlan, Thread, Unbound,
 };
 
 /// The columns that the cells of one line may take.
@@ -28,7 +28,7 @@ pub(crate) fn has_colour(stream: &impl IsTerminal) -> bool {
 }
 
 /// The binding map of each group of equal hosts, with a blank line between two maps.
-pub(crate) fn draw(request: &Request, bindings: &[HostBindings], colour: bool) -> String {
+pub(crate) fn draw(request: &BindRequest, bindings: &[HostBindings], colour: bool) -> String {
     let hosts = bindings
         .iter()
         .map(|it| (&it.host[..], &it.ranks[..], &it.plan));
@@ -40,7 +40,7 @@ type BoundHost<'a> = (&'a str, &'a [u32], &'a HostPlan);
 
 /// As [`draw`], for hosts that may share their plans.
 pub(crate) fn draw_hosts<'a>(
-    request: &Request,
+    request: &BindRequest,
     hosts: impl Iterator<Item = BoundHost<'a>>,
     colour: bool,
 ) -> String {
@@ -87,7 +87,7 @@ pub(crate) fn draw_hosts<'a>(
 }
 
 /// Names the flag, variable or default that chose the binding.
-fn binding_source(request: &Request, plan: &HostPlan) -> String {
+fn binding_source(request: &BindRequest, plan: &HostPlan) -> String {
     let origin = request.origin.as_deref().unwrap_or("default");
     let why = match plan.unbound {
         None => {

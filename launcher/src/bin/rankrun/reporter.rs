@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use rankrun::hosts::fold;
-use rankrun::pinning::Request;
+use rankrun::pinning::BindRequest;
 use rankrun::{Event, Failure, Job, Sink, StallReason};
 
 use crate::{binding_map, message};
@@ -16,7 +16,7 @@ const ERASE_LINE: &str = "\r\x1b[K";
 
 pub(crate) struct Reporter {
     grace: Duration,
-    pinning: Request,
+    pinning: BindRequest,
     summary: bool,
     running: i64,
     /// A failure that a stall report has already printed.

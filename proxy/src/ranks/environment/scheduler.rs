@@ -82,7 +82,7 @@ pub(crate) struct UnknownGpuGrant;
 
 /// Fails if `request` assigns GPUs and the job's own are unknown: a login sees other jobs' too.
 pub(crate) fn require_gpu_grant(
-    request: &rankrun_pinning::Request,
+    request: &rankrun_pinning::BindRequest,
     environment: ProgramEnvironment<'_>,
 ) -> Result<(), UnknownGpuGrant> {
     let is_unknown = request

@@ -5,7 +5,7 @@ use std::io::Read;
 
 use clap::Args;
 use rankrun::hosts::MAX_FILE_BYTES;
-use rankrun::pinning::{GpuFile, GpuRequest, ParseGpuBindError, Request};
+use rankrun::pinning::{BindRequest, GpuFile, GpuRequest, ParseGpuBindError};
 
 use super::UsageError;
 use super::values::Variables;
@@ -53,7 +53,7 @@ impl Flags {
     /// Puts the GPUs that the job asks for, if any, into `request`.
     pub(super) fn apply(
         self,
-        request: &mut Request,
+        request: &mut BindRequest,
         variables: &Variables,
     ) -> Result<(), UsageError> {
         let bind = self.gpu_bind.unwrap_or_default();

@@ -65,7 +65,7 @@ pub use rankrun_proxy::serve_if_proxy;
 pub use rankrun_tree::bootstrap::{Bootstrap, PortRange, PortRangeError, UnknownBootstrap};
 pub use rankrun_tree::protocol::{
     Activity, CheckKind, CheckResult, DRAIN_TIMEOUT, FailureHint, HostError, LinkFailure, Phase,
-    ProcessView, RankView, StackFrame, Stream,
+    ProcessView, RankView, StackError, StackFrame, Stream,
 };
 
 pub use self::job::Job;

@@ -1,8 +1,8 @@
 //! PMI-1 and PMI-2 for MPI launchers: a server that owns no socket, and a small client.
 //!
 //! A [`Server`] serves the ranks of one [`WorldInfo`] on one host. Bytes go in, and replies and
-//! [`Event`]s come out; its owner moves them, and carries fences and [`Request`]s between hosts.
-//! [`Request`] and [`Answer`] also cover what a PMIx server asks of a launcher.
+//! [`Event`]s come out; its owner moves them, and carries fences and [`LauncherRequest`]s between hosts.
+//! [`LauncherRequest`] and [`Answer`] also cover what a PMIx server asks of a launcher.
 //! A [`Client`] is the other end, for ranks written in Rust.
 //!
 //! ```
@@ -32,7 +32,8 @@ pub use client::{Client, ClientError, Version};
 pub use codec::ProtocolError;
 pub use mapping::process_mapping;
 pub use request::{
-    Answer, Contribution, Info, Member, Operation, Published, Request, Spawn, SpawnProgram, Value,
+    Answer, Contribution, Info, LauncherRequest, Member, Operation, Published, Spawn, SpawnProgram,
+    Value,
 };
 pub use server::{Connection, Event, RequestId, Server, printable};
 pub use world::{LocalRank, WorldInfo};

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 /// What a rank, or a host on behalf of its ranks, asks of the launcher.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Request {
+pub enum LauncherRequest {
     /// `MPI_Publish_name`. The answer is [`Answer::Done`].
     Publish {
         /// The names and their values.
@@ -48,7 +48,7 @@ pub enum Request {
     Fetch(Member),
 }
 
-/// The launcher's answer to a [`Request`].
+/// The launcher's answer to a [`LauncherRequest`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     /// The request succeeded, and has no result.

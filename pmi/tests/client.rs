@@ -4,12 +4,12 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use rankrun_pmi::{
-    Answer, Client, ClientError, Event, LocalRank, Member, Published, Request, Server, Spawn,
-    SpawnProgram, Value, Version, WorldInfo,
+    Answer, Client, ClientError, Event, LauncherRequest, LocalRank, Member, Published, Server,
+    Spawn, SpawnProgram, Value, Version, WorldInfo,
 };
 
 /// Serves a world of one rank until the client hangs up. Returns what it asked of the launcher.
-fn serve(mut socket: UnixStream, rank: Option<u32>) -> Vec<Request> {
+fn serve(mut socket: UnixStream, rank: Option<u32>) -> Vec<LauncherRequest> {
     let world = WorldInfo {
         universe_size: Some(8),
         ..WorldInfo::new("job", 1)
@@ -37,18 +37,20 @@ fn serve(mut socket: UnixStream, rank: Option<u32>) -> Vec<Request> {
     requests
 }
 
-fn answer(request: &Request) -> Answer {
+fn answer(request: &LauncherRequest) -> Answer {
     match request {
-        Request::Publish { .. } => Answer::Done,
-        Request::Lookup { keys, .. } if keys == &[b"ocean"] => Answer::Found(vec![Published {
-            key: b"ocean".into(),
-            value: Value::Text(b"a;b".into()),
-            owner: Member {
-                world: 0,
-                rank: Some(0),
-            },
-        }]),
-        Request::Spawn(_) => Answer::Spawned {
+        LauncherRequest::Publish { .. } => Answer::Done,
+        LauncherRequest::Lookup { keys, .. } if keys == &[b"ocean"] => {
+            Answer::Found(vec![Published {
+                key: b"ocean".into(),
+                value: Value::Text(b"a;b".into()),
+                owner: Member {
+                    world: 0,
+                    rank: Some(0),
+                },
+            }])
+        }
+        LauncherRequest::Spawn(_) => Answer::Spawned {
             world: 1,
             name: "child".into(),
         },
@@ -94,7 +96,10 @@ fn every_call_works_in_both_versions_and_both_modes() {
             };
             pmi.spawn(spawn.clone()).unwrap();
             pmi.finalize().unwrap();
-            assert_eq!(server.join().unwrap().pop(), Some(Request::Spawn(spawn)));
+            assert_eq!(
+                server.join().unwrap().pop(),
+                Some(LauncherRequest::Spawn(spawn))
+            );
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use rankrun_pmi::{
-    Answer, Connection, Event, LocalRank, ProtocolError, Request, Server, Spawn, SpawnProgram,
-    WorldInfo, limits,
+    Answer, Connection, Event, LauncherRequest, LocalRank, ProtocolError, Server, Spawn,
+    SpawnProgram, WorldInfo, limits,
 };
 
 const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1\n";
@@ -287,7 +287,7 @@ fn spawn_blocks_make_one_request_and_get_one_reply() {
         programs: vec![program(1), program(2)],
         preput: vec![(b"PORT".into(), b"tag#0$".into())],
     };
-    assert_eq!(*request, Request::Spawn(spawn));
+    assert_eq!(*request, LauncherRequest::Spawn(spawn));
     host.0.answer(*id, Answer::Failed("no such\nfile".into()));
     assert_eq!(host.replies(), "cmd=spawn_result rc=-1 msg=no_such_file\n");
 }

@@ -10,7 +10,7 @@ use rankrun_process::handoff::HandoffSender;
 use rankrun_process::lookup::find_on_path;
 use rankrun_proxy::LocalProxy;
 use rankrun_tree::bootstrap::{CustomCommand, Starter, is_in_slurm_step};
-use rankrun_tree::protocol::{Bootstrap, BootstrapConfig, PortRange, Settings};
+use rankrun_tree::protocol::{Bootstrap, BootstrapConfig, PortRange, TreeSettings};
 
 use crate::hosts::{Allocation, Scheduler};
 
@@ -201,7 +201,7 @@ impl Launcher {
         };
         let config = self.config_in(allocation);
         let is_flat = self.custom.is_some() || !config.kind.can_fan_out();
-        let settings = Settings {
+        let settings = TreeSettings {
             fan_out: if is_flat { u32::MAX } else { self.fan_out },
             max_logins: self.fan_out,
             bootstrap: config,

@@ -195,7 +195,7 @@ fn with_clock(CheckResults { clock, results }: CheckResults) -> Vec<CheckResult>
         (CheckKind::Reachable, "yes".into()),
         (CheckKind::Clock, clock),
     ];
-    let own = own.map(|(kind, value)| CheckResult::new(kind, Ok(value)));
+    let own = own.map(|(kind, value)| CheckResult::passed(kind, value));
     own.into_iter().chain(results).collect()
 }
 
@@ -211,7 +211,7 @@ fn link_failure<'a>(host: &Host, failures: &'a [Failure]) -> Option<&'a LinkFail
 /// The result of a host that gave no answer. `silence` is the reason if no failure names the host.
 fn unreachable(host: &Host, failures: &[Failure], silence: String) -> CheckResult {
     let why = link_failure(host, failures).map_or(silence, ToString::to_string);
-    CheckResult::new(CheckKind::Reachable, Err(why))
+    CheckResult::failed(CheckKind::Reachable, why)
 }
 
 #[cfg(test)]

@@ -208,14 +208,14 @@ pub(crate) fn describe(
     })
 }
 
-fn pmix_settings(placement: &Placement) -> Result<pmix::Settings, Failure> {
+fn pmix_settings(placement: &Placement) -> Result<pmix::PmixSettings, Failure> {
     let secret =
         pmix::Secret::generate().map_err(|error| Failure::system("make a secret", &error))?;
     let hosts = placement.hosts.iter().zip(placement.ranks_by_host());
     let slots = hosts.map(|(host, ranks)| host.slots.unwrap_or(1).max(ranks));
     let is_counted = !matches!(&placement.hosts[..], [host] if host.slots.is_none());
     let slots = is_counted.then(|| slots.fold(0, u32::saturating_add).min(MAX_RANKS));
-    Ok(pmix::Settings {
+    Ok(pmix::PmixSettings {
         secret,
         slots,
         ..Default::default()

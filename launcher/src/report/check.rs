@@ -180,7 +180,7 @@ mod tests {
     use super::*;
 
     fn host(name: &str, gpus: &[&str]) -> HostCheck {
-        let mut result = CheckResult::new(CheckKind::Gpus, Ok(gpus.len().to_string()));
+        let mut result = CheckResult::passed(CheckKind::Gpus, gpus.len().to_string());
         result.items = gpus.iter().map(|&gpu| gpu.into()).collect();
         HostCheck {
             name: name.into(),

@@ -4,7 +4,7 @@ use super::replies::ReplyTo;
 use super::{Event, FenceKind, RequestId, Server, Topology};
 use crate::codec::{Command, Dialect, Identity, Reply, RequestKind, SpawnBlock};
 use crate::store::Store;
-use crate::{ProtocolError, Request, Value, limits};
+use crate::{LauncherRequest, ProtocolError, Value, limits};
 
 const TOPOLOGY_KEY: &[u8] = b"PMI_hwloc_xmlfile";
 
@@ -93,21 +93,21 @@ impl Server {
             }
             Command::Publish { service, port } => {
                 let entries = vec![(service.into(), Value::Text(port.into()))];
-                let request = Request::Publish {
+                let request = LauncherRequest::Publish {
                     entries,
                     once: false,
                 };
                 return self.request(reply_to, rank.rank, RequestKind::Publish, request);
             }
             Command::Lookup { service } => {
-                let request = Request::Lookup {
+                let request = LauncherRequest::Lookup {
                     keys: vec![service.into()],
                     wait: false,
                 };
                 return self.request(reply_to, rank.rank, RequestKind::Lookup, request);
             }
             Command::Unpublish { service } => {
-                let request = Request::Unpublish {
+                let request = LauncherRequest::Unpublish {
                     keys: vec![service.into()],
                 };
                 return self.request(reply_to, rank.rank, RequestKind::Unpublish, request);
@@ -117,7 +117,7 @@ impl Server {
                     reply_to,
                     rank.rank,
                     RequestKind::Spawn,
-                    Request::Spawn(spawn),
+                    LauncherRequest::Spawn(spawn),
                 );
             }
             Command::SpawnBlock(block) => return self.add_spawn_block(reply_to, rank.rank, block),
@@ -225,7 +225,7 @@ impl Server {
         reply_to: ReplyTo,
         rank: u32,
         kind: RequestKind,
-        request: Request,
+        request: LauncherRequest,
     ) -> Result<(), ProtocolError> {
         let id = RequestId(self.next_request);
         self.next_request += 1;
@@ -264,7 +264,12 @@ impl Server {
             return Ok(());
         }
         let (spawn, _) = std::mem::take(gathered);
-        self.request(reply_to, rank, RequestKind::Spawn, Request::Spawn(spawn))
+        self.request(
+            reply_to,
+            rank,
+            RequestKind::Spawn,
+            LauncherRequest::Spawn(spawn),
+        )
     }
 }
 

@@ -14,7 +14,7 @@ use bytes::Bytes;
 
 use crate::codec::{Command, Dialect, Message, Reply, RequestKind};
 use crate::store::Store;
-use crate::{Answer, LocalRank, ProtocolError, Request, Spawn, WorldInfo, limits};
+use crate::{Answer, LauncherRequest, LocalRank, ProtocolError, Spawn, WorldInfo, limits};
 pub use commands::printable;
 use replies::{Replies, ReplyTo};
 
@@ -71,7 +71,7 @@ pub enum Event {
         /// To be passed back with the answer.
         id: RequestId,
         /// What it asks.
-        request: Request,
+        request: LauncherRequest,
     },
 }
 

@@ -66,7 +66,10 @@ enum CheckError {
 
 /// A check's entry in the report: the value that it found, or its error as text.
 fn entry(kind: CheckKind, result: Result<String, CheckError>) -> CheckResult {
-    CheckResult::new(kind, result.map_err(|error| error.to_string()))
+    match result {
+        Ok(value) => CheckResult::passed(kind, value),
+        Err(error) => CheckResult::failed(kind, error),
+    }
 }
 
 /// A program that has ranks on this host.

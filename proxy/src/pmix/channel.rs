@@ -6,7 +6,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use rankrun_tree::protocol::codec::Message;
-use rankrun_tree::protocol::pmix::{DynamicOrder, DynamicReport, Layout, Secret};
+use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport};
+use rankrun_tree::protocol::pmix::{Layout, Secret};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToServer {

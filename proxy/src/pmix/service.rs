@@ -18,7 +18,8 @@ use super::{SERVER_GRACE, directories};
 use rankrun_process::describe;
 use rankrun_tree::protocol::codec;
 use rankrun_tree::protocol::codec::Frame;
-use rankrun_tree::protocol::pmix::{DynamicOrder, Layout, Secret};
+use rankrun_tree::protocol::dynamic::DynamicOrder;
+use rankrun_tree::protocol::pmix::{Layout, Secret};
 use rankrun_tree::protocol::{ProgramSpec, WorldSpec};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 

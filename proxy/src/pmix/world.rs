@@ -25,7 +25,8 @@ use rankrun_process::cpu_count;
 use rankrun_process::describe;
 use rankrun_process::loopback::Loopback;
 use rankrun_tree::host_names::own_name;
-use rankrun_tree::protocol::pmix::{DynamicOrder, DynamicReport, RequestTag, Secret};
+use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
+use rankrun_tree::protocol::pmix::Secret;
 use rankrun_tree::protocol::{FencePiece, Variables, WorldSpec};
 use tokio::sync::mpsc::UnboundedReceiver;
 

@@ -9,7 +9,7 @@ use super::World;
 use crate::pmix::PmixEvent;
 use crate::ranks::local_ranks::LocalRanks;
 use crate::reporter::ReportSender;
-use rankrun_tree::protocol::pmix::{DynamicOrder, DynamicReport, RequestTag};
+use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
 use rankrun_tree::protocol::{FencePiece, HostError, Phase, Protocol, Report};
 
 /// For each rank, the CPUs that it is bound to, if any.

@@ -14,7 +14,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::method::{Retry, Start};
 use super::{Connection, CustomCommand, command, own_executable, proxy_argv, transfer};
-use crate::protocol::{BootstrapConfig, LinkFailure, Settings, Target, Up};
+use crate::protocol::{BootstrapConfig, LinkFailure, Target, TreeSettings, Up};
 
 /// The pause before each retry, for an sshd that drops connections under load.
 const RETRY_PAUSES_MS: [u64; 4] = [20, 100, 400, 1000];
@@ -22,7 +22,7 @@ const RETRY_PAUSES_MS: [u64; 4] = [20, 100, 400, 1000];
 /// The logins of one node.
 #[derive(Debug)]
 pub(super) struct Logins {
-    settings: Arc<Settings>,
+    settings: Arc<TreeSettings>,
     /// One permit for each login in progress. The start timeout does not count the wait for one.
     permits: Semaphore,
     /// The proxy's executable, ready to send, once a host has asked for it.
@@ -32,7 +32,7 @@ pub(super) struct Logins {
 }
 
 impl Logins {
-    pub(super) fn new(settings: Arc<Settings>) -> Self {
+    pub(super) fn new(settings: Arc<TreeSettings>) -> Self {
         Self {
             permits: Semaphore::new(settings.max_logins.max(1) as usize),
             settings,

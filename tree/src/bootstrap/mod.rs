@@ -42,7 +42,7 @@ pub use self::slurm::is_in_step as is_in_slurm_step;
 pub use self::starter::Starter;
 use crate::link::Link;
 pub use crate::protocol::{Bootstrap, PortRange, PortRangeError};
-use crate::protocol::{LinkFailure, Settings};
+use crate::protocol::{LinkFailure, TreeSettings};
 
 /// The first argument of a process that is to be a proxy.
 pub const PROXY_FLAG: &str = "--rankrun-proxy";
@@ -64,7 +64,7 @@ pub fn can_serve() -> bool {
 }
 
 /// The proxy's executable on this host, even if its file has been removed.
-fn own_executable(settings: &Settings) -> &Path {
+fn own_executable(settings: &TreeSettings) -> &Path {
     match can_serve() {
         true => Path::new("/proc/self/exe"),
         false => &settings.proxy,
@@ -72,7 +72,7 @@ fn own_executable(settings: &Settings) -> &Path {
 }
 
 /// The command line of a proxy whose link is on its standard streams.
-fn proxy_argv(settings: &Settings) -> Vec<OsString> {
+fn proxy_argv(settings: &TreeSettings) -> Vec<OsString> {
     vec![settings.proxy.clone().into(), PROXY_FLAG.into()]
 }
 

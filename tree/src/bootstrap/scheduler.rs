@@ -14,8 +14,8 @@ use super::method::{BatchRequest, Start};
 use super::role::TaskEnvironment;
 use super::{Connection, own_executable};
 use crate::protocol::{
-    BootstrapConfig, Down, GPU_LISTS, HostId, LinkFailure, SchedulerVariables, Settings, Target,
-    Variables, codec,
+    BootstrapConfig, Down, GPU_LISTS, HostId, LinkFailure, SchedulerVariables, Target,
+    TreeSettings, Variables, codec,
 };
 
 /// With ssh to fall back on, a silent scheduler gets the start timeout divided by this.
@@ -33,7 +33,7 @@ pub(super) struct Batches {
 
 impl Batches {
     /// Starts a batch for those of `hosts` that the scheduler serves, if the bootstrap has batches.
-    pub(super) fn start(&self, settings: &Settings, hosts: &[Target]) {
+    pub(super) fn start(&self, settings: &TreeSettings, hosts: &[Target]) {
         let config = &settings.bootstrap;
         let method = config.kind.method();
         let Start::Batch(command) = method.start else {
@@ -128,7 +128,7 @@ pub(super) fn is_bypassed(config: &BootstrapConfig, host: &Target) -> bool {
 /// Under a scheduler, tells a proxy where to find the variables that were set for its host: in
 /// `task`, or else in its own environment.
 pub(super) async fn send_variables(
-    settings: &Settings,
+    settings: &TreeSettings,
     proxy: &mut Connection,
     task: Option<Variables>,
 ) {

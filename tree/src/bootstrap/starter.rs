@@ -14,12 +14,12 @@ use super::local::{self, ForkedProxy};
 use super::login::Logins;
 use super::scheduler::{self, Batches};
 use super::{Connection, CustomCommand, proxy_argv};
-use crate::protocol::{LinkFailure, Settings, Target, Up};
+use crate::protocol::{LinkFailure, Target, TreeSettings, Up};
 
 /// Starts the children of one node.
 #[derive(Debug)]
 pub struct Starter {
-    settings: Arc<Settings>,
+    settings: Arc<TreeSettings>,
     /// An embedder's replacement for the bootstrap.
     custom: Option<CustomCommand>,
     /// At the root, until the proxy of its own host is started.
@@ -38,7 +38,7 @@ enum LocalStart {
 
 impl Starter {
     /// The starter of an inner node.
-    pub fn inner(settings: Arc<Settings>) -> Self {
+    pub fn inner(settings: Arc<TreeSettings>) -> Self {
         Self {
             logins: Logins::new(settings.clone()),
             batches: Batches::default(),
@@ -50,7 +50,7 @@ impl Starter {
 
     /// The starter of a root, and the socket that passes descriptors to the proxy of its own host.
     pub fn root(
-        settings: Settings,
+        settings: TreeSettings,
         forked: Option<ForkedProxy>,
         custom: Option<CustomCommand>,
     ) -> io::Result<(Self, HandoffSender)> {
@@ -68,7 +68,7 @@ impl Starter {
     }
 
     /// The tree's settings.
-    pub fn settings(&self) -> &Arc<Settings> {
+    pub fn settings(&self) -> &Arc<TreeSettings> {
         &self.settings
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::bootstrap::Starter;
 use crate::protocol::codec::Frame;
-use crate::protocol::{LinkFailure, Settings, Target, Up};
+use crate::protocol::{LinkFailure, Target, TreeSettings, Up};
 
 /// What happens on the link to a child before it fails.
 #[derive(Debug)]
@@ -23,7 +23,7 @@ pub enum LinkEvent {
 /// Starts the children of one node, and carries their links.
 pub trait Connector: Send + Sync + 'static {
     /// The settings of the whole tree.
-    fn settings(&self) -> &Arc<Settings>;
+    fn settings(&self) -> &Arc<TreeSettings>;
 
     /// Announces hosts that are about to be started, for schedulers that start all at once.
     fn announce_hosts(&self, _hosts: &[Target]) {}
@@ -48,7 +48,7 @@ pub trait Connector: Send + Sync + 'static {
 }
 
 impl Connector for Starter {
-    fn settings(&self) -> &Arc<Settings> {
+    fn settings(&self) -> &Arc<TreeSettings> {
         Starter::settings(self)
     }
 

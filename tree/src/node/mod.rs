@@ -20,7 +20,7 @@ pub use self::connector::{Connector, LinkEvent};
 pub use self::local_host::{LocalHost, NoHost};
 use crate::protocol::codec;
 use crate::protocol::codec::Frame;
-use crate::protocol::{Down, HostId, LinkFailure, Settings, Target, Up};
+use crate::protocol::{Down, HostId, LinkFailure, Target, TreeSettings, Up};
 use crate::relay::{Action, Branch, LinkId, Relay};
 
 /// The link timeout is this many ticks long. A link that is silent for all but one of them is
@@ -92,7 +92,7 @@ pub async fn run_proxy(
 /// One node of the tree. Its owner must call [`poll_up`](Self::poll_up) until that returns `None`,
 /// after each [`handle_down`](Self::handle_down) and [`handle_next`](Self::handle_next).
 pub struct Node<C, H = NoHost> {
-    settings: Arc<Settings>,
+    settings: Arc<TreeSettings>,
     connector: Arc<C>,
     /// The ranks on this node's host. The root has none: its host is one of its children.
     host: Option<H>,

@@ -43,14 +43,22 @@ pub struct CheckResult {
 }
 
 impl CheckResult {
-    /// A result with `Ok`'s text as its value, or `Err`'s as its problem.
-    pub fn new(kind: CheckKind, result: Result<String, String>) -> Self {
+    /// A check that found `value`, and nothing that keeps the job from running.
+    pub fn passed(kind: CheckKind, value: String) -> Self {
         Self {
             kind,
-            problem: result.as_ref().err().cloned(),
-            value: result.unwrap_or_else(|_| "FAILED".into()),
+            value,
             items: Vec::new(),
             remark: None,
+            problem: None,
+        }
+    }
+
+    /// A check that failed with `problem`.
+    pub fn failed(kind: CheckKind, problem: impl std::fmt::Display) -> Self {
+        Self {
+            problem: Some(problem.to_string()),
+            ..Self::passed(kind, "FAILED".into())
         }
     }
 }

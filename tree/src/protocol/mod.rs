@@ -7,6 +7,7 @@
 mod caller_context;
 mod check_result;
 pub mod codec;
+pub mod dynamic;
 mod host_error;
 mod link_failure;
 pub(crate) mod path_bytes;
@@ -64,7 +65,7 @@ pub enum Down {
         /// The child's own host.
         host: Target,
         /// The settings of the whole tree.
-        settings: Arc<Settings>,
+        settings: Arc<TreeSettings>,
     },
     /// Start proxies on these hosts.
     Adopt {
@@ -195,7 +196,7 @@ pub enum Order {
     /// Returns this much output credit; see [`flow_control`](crate::flow_control).
     Credit(Stream, u32),
     /// The launcher's answer to a rank's request, or its fetch of a rank's data.
-    Dynamic(Box<crate::protocol::pmix::DynamicOrder>),
+    Dynamic(Box<dynamic::DynamicOrder>),
 }
 
 impl Order {

@@ -1,19 +1,18 @@
-//! The messages that carry PMI's and PMIx's requests to the launcher, and PMIx's view of a world.
+//! PMIx's view of a world: its namespace, and where its ranks run.
 //!
 //! Worlds go by their number within the launch. A namespace contains the launch's [`Secret`], so
 //! it is spelled out only in the PMIx server and in the ranks' environment.
 
 use std::fmt;
 
-use bytes::Bytes;
-use rankrun_pmi::{Answer, Member, Request, RequestId};
+use rankrun_pmi::Member;
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Protocol, Run, WorldSpec};
+use crate::protocol::{Run, WorldSpec};
 
 /// What PMIx needs to know of a world and its launch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct PmixSettings {
     /// The random part of the launch's namespaces.
     pub secret: Secret,
     /// The slots of the launch's hosts, unless it runs on one machine and was given no count.
@@ -82,64 +81,6 @@ impl Layout {
             runs: spec.runs.clone(),
             universe_size: spec.world.universe_size.or(spec.pmix.slots),
             parent: spec.pmix.parent,
-        }
-    }
-}
-
-/// From a host to the launcher.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum DynamicReport {
-    /// A request from the host's PMI or PMIx server.
-    Request {
-        /// Echoed in the answer.
-        tag: RequestTag,
-        /// The rank that asks. A collective or a fetch comes from the host as a whole.
-        rank: Option<u32>,
-        /// The request.
-        request: Request,
-        /// The worlds that it mentions and whose layouts this host lacks.
-        unknown_worlds: Vec<u32>,
-    },
-    /// The result of the [`DynamicOrder::Fetch`] with this ticket, if the rank had any data.
-    Fetched(u64, Option<Bytes>),
-}
-
-/// From the launcher to a host.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum DynamicOrder {
-    /// The answer to an [`DynamicReport::Request`].
-    Answer {
-        /// The request's tag.
-        tag: RequestTag,
-        /// The answer.
-        answer: Answer,
-        /// The layouts of the request's `unknown_worlds`.
-        layouts: Vec<Layout>,
-    },
-    /// Another host wants the PMIx data of a rank that runs here.
-    Fetch {
-        /// Echoed in [`DynamicReport::Fetched`].
-        ticket: u64,
-        /// The rank.
-        member: Member,
-    },
-}
-
-/// Identifies a request within one host and world. The launcher only echoes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RequestTag {
-    /// Which of the host's two servers gets the answer.
-    pub protocol: Protocol,
-    /// That server's id for the request.
-    pub id: RequestId,
-}
-
-impl RequestTag {
-    /// The tag of the PMIx server's request number `id`.
-    pub fn pmix(id: u64) -> Self {
-        Self {
-            protocol: Protocol::Pmix,
-            id: RequestId(id),
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct RankView {
     pub process: ProcessView,
     /// Its main thread's stack from the outermost frame in, or why it could not be read. `None`
     /// unless stacks were requested.
-    pub stack: Option<Result<Vec<StackFrame>, String>>,
+    pub stack: Option<Result<Vec<StackFrame>, StackError>>,
 }
 
 impl RankView {
@@ -101,4 +101,38 @@ impl StackFrame {
     pub fn new(function: String, source: Option<String>) -> Self {
         Self { function, source }
     }
+}
+
+/// Why a rank's stack could not be read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum StackError {
+    /// The host has no debugger.
+    #[error("install eu-stack (elfutils) or gdb on the host")]
+    NoDebugger,
+    /// The debugger could not be started, or timed out.
+    #[error("{debugger} {error}")]
+    NotRun {
+        /// The debugger's name.
+        debugger: String,
+        /// What happened.
+        error: String,
+    },
+    /// The kernel lets the proxy trace only the process that it started.
+    #[error(
+        "kernel.yama.ptrace_scope is 1, which lets rankrun trace only the process that it \
+         started; have the wrapper exec the program"
+    )]
+    PtraceRestricted,
+    /// The kernel forbids tracing, by this value of `kernel.yama.ptrace_scope`.
+    #[error("kernel.yama.ptrace_scope is {0}, which forbids tracing")]
+    PtraceForbidden(String),
+    /// The debugger printed no frame.
+    #[error("{debugger} said \"{last_line}\"")]
+    NoFrames {
+        /// The debugger's name.
+        debugger: String,
+        /// The line of its output that gives the reason.
+        last_line: String,
+    },
 }

@@ -40,7 +40,7 @@ pub enum Report {
     Speaks(Protocol, Option<u32>),
     /// A rank's PMI or PMIx request for the launcher (spawn, names, collectives), or data that the
     /// launcher fetched.
-    Dynamic(HostId, Box<crate::protocol::pmix::DynamicReport>),
+    Dynamic(HostId, Box<super::dynamic::DynamicReport>),
     /// A rank has entered the next fence.
     FenceEntered,
     /// Data for the next fence.

@@ -28,7 +28,7 @@ pub struct Target {
 
 /// How every node of a tree starts and watches its children.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct TreeSettings {
     /// How a proxy is started on another host.
     pub bootstrap: BootstrapConfig,
     /// The proxy's executable, on every host.

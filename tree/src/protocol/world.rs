@@ -21,7 +21,7 @@ pub struct WorldSpec {
     /// What PMI tells the ranks.
     pub world: rankrun_pmi::WorldInfo,
     /// What PMIx needs in addition.
-    pub pmix: crate::protocol::pmix::Settings,
+    pub pmix: crate::protocol::pmix::PmixSettings,
     /// The hosts that have ranks, with their names.
     pub hosts: Vec<(HostId, String)>,
     /// Where the ranks run, from rank 0 on.

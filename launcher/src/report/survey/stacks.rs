@@ -15,8 +15,8 @@ pub(super) fn write(f: &mut Formatter<'_>, ranks: &[RankStatus]) -> fmt::Result 
         writeln!(f)?;
         write_branch(f, &world, 0, 0)?;
     }
-    fn trace_error(rank: &RankStatus) -> Option<&String> {
-        rank.view.stack.as_ref()?.as_ref().err()
+    fn trace_error(rank: &RankStatus) -> Option<String> {
+        Some(rank.view.stack.as_ref()?.as_ref().err()?.to_string())
     }
     let untraced = ranks.iter().filter(|rank| trace_error(rank).is_some());
     for group in RankGroup::by(untraced, trace_error) {

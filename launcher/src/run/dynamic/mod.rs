@@ -12,8 +12,9 @@ mod tests;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
-use rankrun_pmi::{Answer, Member, Published, Request, Spawn, SpawnProgram};
-use rankrun_tree::protocol::pmix::{DynamicOrder, DynamicReport, Layout, RequestTag};
+use rankrun_pmi::{Answer, LauncherRequest, Member, Published, Spawn, SpawnProgram};
+use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
+use rankrun_tree::protocol::pmix::Layout;
 use rankrun_tree::protocol::{HostId, Order};
 
 use crate::run::control::Worlds;
@@ -112,7 +113,7 @@ impl RequestBroker {
         &mut self,
         requester: Requester,
         rank: Option<u32>,
-        request: Request,
+        request: LauncherRequest,
         worlds: &Worlds,
     ) -> Option<SpawnRequest> {
         let owner = Member {
@@ -120,14 +121,16 @@ impl RequestBroker {
             rank,
         };
         let answers = match request {
-            Request::Publish { entries, once } => {
+            LauncherRequest::Publish { entries, once } => {
                 let published = |(key, value)| Published { key, value, owner };
                 let entries = entries.into_iter().map(published).collect();
                 self.names.publish(requester, entries, once)
             }
-            Request::Lookup { keys, wait } => self.names.lookup(requester, keys, wait),
-            Request::Unpublish { keys } => vec![(requester, self.names.unpublish(owner, &keys))],
-            Request::Collective {
+            LauncherRequest::Lookup { keys, wait } => self.names.lookup(requester, keys, wait),
+            LauncherRequest::Unpublish { keys } => {
+                vec![(requester, self.names.unpublish(owner, &keys))]
+            }
+            LauncherRequest::Collective {
                 operation,
                 members,
                 contribution,
@@ -136,8 +139,10 @@ impl RequestBroker {
                 self.collectives
                     .enter(requester, (operation, members), contribution, hosts)
             }
-            Request::Fetch(member) => self.fetch(requester, member, worlds).into_iter().collect(),
-            Request::Spawn(Spawn { programs, preput }) => match rank {
+            LauncherRequest::Fetch(member) => {
+                self.fetch(requester, member, worlds).into_iter().collect()
+            }
+            LauncherRequest::Spawn(Spawn { programs, preput }) => match rank {
                 Some(rank) => {
                     return Some(SpawnRequest {
                         requester,

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankrun_tree::flow_control;
-use rankrun_tree::protocol::{Report, Settings};
+use rankrun_tree::protocol::{Report, TreeSettings};
 use tokio::sync::mpsc::unbounded_channel;
 
 use self::cluster::{Cluster, Model, TakenStep};
@@ -59,7 +59,7 @@ struct Record {
 impl Simulation {
     fn run(self) -> Record {
         let job = self.job();
-        let settings = Settings {
+        let settings = TreeSettings {
             fan_out: self.fan_out,
             max_logins: self.fan_out,
             bootstrap: Default::default(),

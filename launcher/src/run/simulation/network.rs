@@ -13,7 +13,7 @@ use std::time::Duration;
 use rankrun_tree::link::Link;
 use rankrun_tree::node::{Connector, LinkEvent, run_proxy};
 use rankrun_tree::protocol::codec::{self, Frame};
-use rankrun_tree::protocol::{Down, LinkFailure, Settings, Target, Up};
+use rankrun_tree::protocol::{Down, LinkFailure, Target, TreeSettings, Up};
 use tokio::io::{AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -29,7 +29,7 @@ type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 pub(super) struct MemoryConnector {
     pub(super) cluster: Arc<Cluster>,
     pub(super) machine: MachineId,
-    pub(super) settings: Arc<Settings>,
+    pub(super) settings: Arc<TreeSettings>,
 }
 
 impl MemoryConnector {
@@ -50,7 +50,7 @@ impl MemoryConnector {
 }
 
 impl Connector for MemoryConnector {
-    fn settings(&self) -> &Arc<Settings> {
+    fn settings(&self) -> &Arc<TreeSettings> {
         &self.settings
     }
 

@@ -7,35 +7,15 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use rankrun_process::capture::{Helper, HelperError, last_line, printable};
+use rankrun_process::capture::{Helper, last_line, printable};
 use rankrun_process::lookup::find_tool;
-use rankrun_tree::protocol::{RankView, StackFrame};
+use rankrun_tree::protocol::{RankView, StackError, StackFrame};
 
 /// How many debuggers run at once, and how long each may take.
 const AT_ONCE: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// How many frames are kept, from the innermost out.
 const MAX_FRAMES: usize = 128;
-
-/// Why a rank's stack could not be read.
-#[derive(Debug, thiserror::Error)]
-enum StackError {
-    #[error("install eu-stack (elfutils) or gdb on the host")]
-    NoDebugger,
-    /// The debugger could not be started, or timed out.
-    #[error("{0} {1}")]
-    Run(&'static str, HelperError),
-    #[error(
-        "kernel.yama.ptrace_scope is 1, which lets rankrun trace only the process that it \
-         started; have the wrapper exec the program"
-    )]
-    PtraceRestricted,
-    #[error("kernel.yama.ptrace_scope is {0}, which forbids tracing")]
-    PtraceForbidden(String),
-    /// The debugger printed no frame, but this line.
-    #[error("{0} said \"{1}\"")]
-    NoFrames(&'static str, String),
-}
 
 #[derive(Clone)]
 enum Debugger {
@@ -58,7 +38,7 @@ pub(super) async fn add(ranks: &mut [RankView]) {
             running.spawn(async move { (index, stack.await) });
         }
         for (index, stack) in running.join_all().await {
-            ranks[index].stack = Some(stack.map_err(|error| error.to_string()));
+            ranks[index].stack = Some(stack);
         }
     }
 }
@@ -81,7 +61,10 @@ async fn read(debugger: Option<Debugger>, pid: u32) -> Result<Vec<StackFrame>, S
     let (_, output) = helper
         .capture_within(TIMEOUT)
         .await
-        .map_err(|error| StackError::Run(name, error))?;
+        .map_err(|error| StackError::NotRun {
+            debugger: name.into(),
+            error: error.to_string(),
+        })?;
     let mut frames = parse(&output);
     frames.truncate(MAX_FRAMES);
     frames.reverse();
@@ -91,13 +74,16 @@ async fn read(debugger: Option<Debugger>, pid: u32) -> Result<Vec<StackFrame>, S
     }
 }
 
-fn explain(debugger: &'static str, output: &str) -> StackError {
+fn explain(debugger: &str, output: &str) -> StackError {
     let refusal = output.lines().find(|line| line.contains("not permitted"));
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
     match (refusal, scope.as_deref().map(str::trim)) {
         (Some(_), Ok("1")) => StackError::PtraceRestricted,
         (Some(_), Ok(scope @ ("2" | "3"))) => StackError::PtraceForbidden(scope.into()),
-        _ => StackError::NoFrames(debugger, last_line(refusal.unwrap_or(output))),
+        _ => StackError::NoFrames {
+            debugger: debugger.into(),
+            last_line: last_line(refusal.unwrap_or(output)),
+        },
     }
 }
 

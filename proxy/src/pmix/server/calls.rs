@@ -1,8 +1,8 @@
-//! Translates libpmix's upcalls into [`Request`]s, and the launcher's [`Answer`]s into results.
+//! Translates libpmix's upcalls into [`LauncherRequest`]s, and the launcher's [`Answer`]s into results.
 
 use bytes::Bytes;
 use rankrun_pmi::{
-    Answer, Contribution, Info, Member, Published, Request, Spawn, SpawnProgram, Value,
+    Answer, Contribution, Info, LauncherRequest, Member, Published, Spawn, SpawnProgram, Value,
 };
 
 use super::binding::abi::*;
@@ -64,7 +64,7 @@ pub(super) fn contribution(infos: Vec<Info>, data: Bytes) -> Contribution {
     contribution
 }
 
-pub(super) fn publish(infos: Vec<Info>) -> Result<Request, PmixStatus> {
+pub(super) fn publish(infos: Vec<Info>) -> Result<LauncherRequest, PmixStatus> {
     let first_read = scalar_value(PMIX_PERSIST, &[PMIX_PERSIST_FIRST_READ]);
     let once = find(&infos, PMIX_PERSISTENCE) == Some(&first_read);
     // Keys that start with `pmix.` are directives. The others are the entries to publish.
@@ -74,7 +74,7 @@ pub(super) fn publish(infos: Vec<Info>) -> Result<Request, PmixStatus> {
     let entries = entries.map(|(key, value)| (key.into(), value));
     match entries.collect::<Vec<_>>() {
         entries if entries.is_empty() => Err(PMIX_ERR_BAD_PARAM),
-        entries => Ok(Request::Publish { entries, once }),
+        entries => Ok(LauncherRequest::Publish { entries, once }),
     }
 }
 
@@ -91,13 +91,13 @@ pub(super) fn message(entries: Vec<Info>) -> Result<Vec<u8>, PmixStatus> {
         .ok_or(PMIX_ERR_NOT_SUPPORTED)
 }
 
-pub(super) fn lookup(keys: Vec<Vec<u8>>, infos: &[Info]) -> Request {
+pub(super) fn lookup(keys: Vec<Vec<u8>>, infos: &[Info]) -> LauncherRequest {
     let no = scalar_value(PMIX_BOOL, &[0]);
     let wait = find(infos, PMIX_WAIT).is_some_and(|value| *value != no);
-    Request::Lookup { keys, wait }
+    LauncherRequest::Lookup { keys, wait }
 }
 
-pub(super) fn spawn(shared: &[Info], programs: Vec<SpawnApp>) -> Request {
+pub(super) fn spawn(shared: &[Info], programs: Vec<SpawnApp>) -> LauncherRequest {
     let translate = |program: SpawnApp| {
         let mut info = Vec::new();
         let directory = program.directory.filter(|directory| !directory.is_empty());
@@ -118,7 +118,7 @@ pub(super) fn spawn(shared: &[Info], programs: Vec<SpawnApp>) -> Request {
         }
     };
     let programs = programs.into_iter().map(translate).collect();
-    Request::Spawn(Spawn {
+    LauncherRequest::Spawn(Spawn {
         programs,
         preput: Vec::new(),
     })

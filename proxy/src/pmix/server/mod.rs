@@ -27,11 +27,12 @@ use binding::abi::{PMIX_ERR_BAD_PARAM, PmixStatus};
 use binding::{Call, CallResults, Completion, Library, ProcName, Upcall};
 use error::{LoadError, ServerError};
 pub(super) use facts::SERVER_NAME;
-use rankrun_pmi::{Member, Operation, Request};
+use rankrun_pmi::{LauncherRequest, Member, Operation};
 use rankrun_tree::link::Link;
 use rankrun_tree::protocol::codec;
 use rankrun_tree::protocol::codec::Frame;
-use rankrun_tree::protocol::pmix::{DynamicOrder, DynamicReport, Layout, RequestTag, Secret};
+use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
+use rankrun_tree::protocol::pmix::{Layout, Secret};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 /// The server process's `main`. Its arguments are the root of its [`Directories`], which it removes
@@ -335,7 +336,7 @@ impl PmixServer<'_> {
                 let contribution = calls::contribution(infos, data);
                 (
                     host(world),
-                    Request::Collective {
+                    LauncherRequest::Collective {
                         operation,
                         members,
                         contribution,
@@ -347,12 +348,14 @@ impl PmixServer<'_> {
                 mentioned.push(target.world);
                 (
                     host(self.oldest_world().ok_or(PMIX_ERR_BAD_PARAM)?),
-                    Request::Fetch(target),
+                    LauncherRequest::Fetch(target),
                 )
             }
             Call::Publish(client, infos) => (member(&client)?, calls::publish(infos)?),
             Call::Lookup(client, keys, infos) => (member(&client)?, calls::lookup(keys, &infos)),
-            Call::Unpublish(client, keys) => (member(&client)?, Request::Unpublish { keys }),
+            Call::Unpublish(client, keys) => {
+                (member(&client)?, LauncherRequest::Unpublish { keys })
+            }
             Call::Spawn(client, infos, programs) => {
                 (member(&client)?, calls::spawn(&infos, programs))
             }

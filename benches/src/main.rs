@@ -41,9 +41,17 @@ struct Options {
     /// Time only these of the peers [default: all that are installed]
     #[arg(long, value_delimiter = ',', value_parser = subject::PEERS.map(|mpi| mpi.name()))]
     peers: Vec<String>,
+    /// Time another build of rankrun too
+    #[arg(long, value_name = "PATH", value_parser = baseline)]
+    baseline: Option<Subject>,
     /// Time no rows: run this many jobs through the library, and show memory and descriptors
     #[arg(long, value_name = "JOBS", conflicts_with = "rows")]
     soak: Option<usize>,
+}
+
+fn baseline(path: &str) -> std::io::Result<Subject> {
+    let path = std::fs::canonicalize(path)?;
+    Ok(Subject::Baseline(Box::leak(path.into())))
 }
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
@@ -90,7 +98,7 @@ fn compare(options: &Options) -> ExitCode {
     let results: Vec<_> = rows
         .filter_map(|row| Some((row, time(row, options)?)))
         .collect();
-    print!("{}", table::markdown(&results));
+    print!("{}", table::markdown(&results, options.baseline));
     let mut times = results.iter().flat_map(|(_, times)| times);
     let failed = times.any(|t| t.subject == Subject::Rankrun && !t.failures.is_empty());
     ExitCode::from(u8::from(failed))
@@ -107,7 +115,10 @@ fn time(row: &Row, options: &Options) -> Option<Vec<Times>> {
         }
         _ => true,
     };
-    let mut all: Vec<_> = row.subjects().filter(wanted).map(Times::new).collect();
+    // The embedder is this program, which holds only its own build of the library.
+    let baseline = options.baseline.filter(|_| row.work != Work::Jobs);
+    let subjects = row.subjects().filter(wanted).chain(baseline);
+    let mut all: Vec<_> = subjects.map(Times::new).collect();
 
     for round in 0..=options.rounds {
         let spent: Duration = all.iter().flat_map(|times| &times.samples).sum();

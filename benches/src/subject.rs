@@ -2,6 +2,8 @@
 //!
 //! A peer gets the flags that it needs to run the job at all, and otherwise its defaults.
 
+use std::path::{Path, PathBuf};
+
 use rankrun_tests::{Mpi, Testbed};
 
 use crate::rows::{INPUT, Place, Row, Work};
@@ -21,6 +23,8 @@ pub(crate) const PEERS: [Mpi; 6] = [
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Subject {
     Rankrun,
+    /// Another build of rankrun, to see what a change does.
+    Baseline(&'static Path),
     Peer(Mpi),
     Floor,
 }
@@ -29,6 +33,7 @@ impl Subject {
     pub(crate) fn title(self) -> &'static str {
         match self {
             Self::Rankrun => "rankrun",
+            Self::Baseline(_) => "Baseline",
             Self::Peer(Mpi::Mpich4) => "Hydra 4",
             Self::Peer(Mpi::Mpich5) => "Hydra 5",
             Self::Peer(Mpi::Intel) => "Intel",
@@ -48,6 +53,14 @@ impl Subject {
         }
     }
 
+    fn launcher(self, bed: &Testbed) -> PathBuf {
+        match self {
+            Self::Peer(mpi) => mpi.launcher(),
+            Self::Baseline(path) => path.into(),
+            _ => bed.bin().join("rankrun"),
+        }
+    }
+
     /// A command that runs its further arguments, once it has arranged their input, or has brought up
     /// what this subject keeps between launches and launched once.
     pub(crate) fn wrapper(self, row: &Row, bed: &Testbed) -> Vec<String> {
@@ -59,8 +72,9 @@ impl Subject {
         let script = match self {
             _ if row.work == Work::Input => format!(r#"head -c {INPUT} /dev/zero | "$@""#),
             _ if row.work != Work::Again => return Vec::new(),
-            Self::Rankrun => format!(
-                r#"exec rankrun --pool -hosts {hosts} sh -c '{first} && exec "$@"' sh "$@""#
+            Self::Rankrun | Self::Baseline(_) => format!(
+                r#"exec {} --pool -hosts {hosts} sh -c '{first} && exec "$@"' sh "$@""#,
+                self.launcher(bed).display()
             ),
             Self::Peer(mpi @ Mpi::OpenMpi5) => format!(
                 r#"export TMPDIR=$(mktemp -d -p "$PWD"); rm -f uri said
@@ -87,8 +101,8 @@ impl Subject {
                 let this = std::env::current_exe().expect("this program's path");
                 (this, format!("{} {each}", embedder::FLAG))
             }
-            Self::Rankrun if matches!(row.work, Work::DryRun(_)) => {
-                let ours = bed.bin().join("rankrun").display().to_string();
+            _ if matches!(row.work, Work::DryRun(_)) => {
+                let ours = self.launcher(bed).display().to_string();
                 let machine = "package:2 numa:4 core:16 pu:2";
                 let words = [
                     &ours,
@@ -118,7 +132,7 @@ impl Subject {
                 }
                 (mpi.launcher(), flags)
             }
-            Self::Peer(_) | Self::Rankrun => {
+            Self::Peer(_) | Self::Rankrun | Self::Baseline(_) => {
                 let mut flags = format!("-n {size}");
                 match row.work {
                     Work::Bound => flags.insert_str(0, "-bind-to core "),
@@ -130,8 +144,7 @@ impl Subject {
                 if row.place != Place::Here {
                     flags.insert_str(0, &format!("-hosts {list} -ppn {each} "));
                 }
-                let ours = || bed.bin().join("rankrun");
-                (self.library().map_or_else(ours, Mpi::launcher), flags)
+                (self.launcher(bed), flags)
             }
         };
         let flags = flags.split(' ').map(String::from);

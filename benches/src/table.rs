@@ -44,8 +44,9 @@ impl Times {
     }
 }
 
-pub(crate) fn markdown(results: &[(&Row, Vec<Times>)]) -> String {
+pub(crate) fn markdown(results: &[(&Row, Vec<Times>)], baseline: Option<Subject>) -> String {
     let mut columns = vec![Subject::Rankrun];
+    columns.extend(baseline);
     columns.extend(PEERS.map(Subject::Peer));
     columns.push(Subject::Floor);
     columns.retain(|&column| results.iter().any(|(_, all)| of(all, column).is_some()));

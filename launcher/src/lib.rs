@@ -73,7 +73,7 @@ pub use self::job::launcher::Launcher;
 pub use self::job::program::{Inherit, Program};
 pub use self::launch::plan::Plan;
 pub use self::launch::spec::MAX_RANKS_PER_HOST;
-pub use self::pool::{POOL_VARIABLE, Pool, PoolBuilder};
+pub use self::pool::{Pool, PoolBuilder};
 pub use self::report::check::{Check, HostCheck};
 pub use self::report::event::{Event, Notice, RankExit};
 pub use self::report::outcome::{BAD_USAGE, Failure, Outcome};
@@ -81,3 +81,7 @@ pub use self::report::survey::{RankStatus, Stall, StallReason, Summary, Survey};
 pub use self::run::control::MAX_FENCE_BYTES;
 pub use self::run::handle::{Captured, Controller, RunningJob};
 pub use self::stdio::{Input, InputRanks, Output, Sink, escape_pattern};
+
+/// The variable in which a pool's [address](Pool::listen) reaches the jobs that may
+/// [join](Job::join_pool) it.
+pub const POOL_VARIABLE: &str = "RANKRUN_POOL";

@@ -24,6 +24,18 @@ pub enum Scheduler {
     Lsf,
 }
 
+impl Scheduler {
+    /// The variable in which the scheduler gives a job its id.
+    pub const fn job_id_variable(self) -> &'static str {
+        match self {
+            Self::Pbs | Self::Torque => "PBS_JOBID",
+            Self::Slurm => "SLURM_JOB_ID",
+            Self::Sge => "JOB_ID",
+            Self::Lsf => "LSB_JOBID",
+        }
+    }
+}
+
 impl fmt::Display for Scheduler {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {

@@ -20,12 +20,7 @@ const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 
 /// The names of the variables that were set, changed or unset since the job started.
 pub(crate) fn changed_variables(caller: &Caller, scheduler: Scheduler) -> BTreeSet<OsString> {
-    let job_id = match scheduler {
-        Scheduler::Pbs | Scheduler::Torque => "PBS_JOBID",
-        Scheduler::Slurm => "SLURM_JOB_ID",
-        Scheduler::Sge => "JOB_ID",
-        Scheduler::Lsf => "LSB_JOBID",
-    };
+    let job_id = scheduler.job_id_variable();
     let initial = caller
         .variable(job_id)
         .and_then(|id| initial_environment(job_id, id));

@@ -12,7 +12,6 @@ use std::time::Duration;
 pub use self::builder::PoolBuilder;
 use self::listener::PoolListener;
 use crate::hosts::{Allocation, HostList};
-pub use crate::session::POOL_VARIABLE;
 use crate::session::dispatcher::SessionCall;
 use crate::session::{STOP_TIMEOUT, Session};
 use crate::{Job, Launcher, RunningJob};
@@ -85,7 +84,7 @@ impl Pool {
     }
 
     /// Lets other processes of this user, on this host, run jobs in the pool. Give them the address
-    /// that this returns in [`POOL_VARIABLE`].
+    /// that this returns in [`POOL_VARIABLE`](crate::POOL_VARIABLE).
     pub fn listen(&mut self) -> io::Result<String> {
         let open = || PoolListener::open(&self.session);
         let listener = self.listener.take().map_or_else(open, Ok)?;

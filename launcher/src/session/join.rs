@@ -7,11 +7,7 @@ use rankrun_tree::protocol::JOB_VARIABLE;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Session, SessionClient, socket};
-use crate::{Event, Failure, Job, Notice};
-
-/// The variable in which a pool's [address](crate::Pool::listen) reaches the jobs that may
-/// [join](crate::Job::join_pool) it.
-pub const POOL_VARIABLE: &str = "RANKRUN_POOL";
+use crate::{Event, Failure, Job, Notice, POOL_VARIABLE};
 
 /// A client for `job`, and its session if that is private. The caller must shut that one down.
 ///

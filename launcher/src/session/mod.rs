@@ -30,7 +30,6 @@ use tokio::sync::oneshot;
 use self::client::ClientSender;
 pub(crate) use self::client::{FromSession, HostState, SessionClient, ToSession};
 use self::dispatcher::{Dispatcher, SessionCall};
-pub use self::join::POOL_VARIABLE;
 pub(crate) use self::join::join;
 use self::pool_hosts::PoolHosts;
 use crate::{Event, Failure, Job};

@@ -86,6 +86,11 @@ impl Bootstrap {
         }
     }
 
+    /// The names by which users choose a bootstrap.
+    pub fn names() -> Vec<&'static str> {
+        ALL.iter().map(|kind| kind.method().name).collect()
+    }
+
     /// Whether hosts are containers, whose images have their own environment and directory.
     pub fn is_container(self) -> bool {
         self.method().is_container
@@ -197,7 +202,7 @@ pub(super) struct BatchCommand {
 
 /// A name that is not one of a [`Bootstrap`].
 #[derive(Debug, thiserror::Error)]
-#[error("there is no launcher {0:?}; choose one of {names}", names = ALL.map(|kind| kind.method().name).join(", "))]
+#[error("there is no launcher {0:?}; choose one of {names}", names = Bootstrap::names().join(", "))]
 pub struct UnknownBootstrap(String);
 
 impl FromStr for Bootstrap {

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use rankrun::hosts::Scheduler;
 use rankrun::{Bootstrap, Launcher, PortRange};
 
 use super::UsageError;
@@ -29,9 +30,13 @@ const AGENT: &str = "OMPI_MCA_plm_rsh_agent";
 /// The components of Open MPI's `plm` that use a scheduler, each with a variable that is set inside
 /// that scheduler's jobs.
 const SCHEDULERS: [(&str, Bootstrap, &str); 3] = [
-    ("slurm", Bootstrap::Slurm, "SLURM_JOB_ID"),
+    (
+        "slurm",
+        Bootstrap::Slurm,
+        Scheduler::Slurm.job_id_variable(),
+    ),
     ("tm", Bootstrap::Pbs, "PBS_NODEFILE"),
-    ("lsf", Bootstrap::Lsf, "LSB_JOBID"),
+    ("lsf", Bootstrap::Lsf, Scheduler::Lsf.job_id_variable()),
 ];
 const INTERFACES: &[&str] = &["HYDRA_IFACE", "I_MPI_HYDRA_IFACE"];
 const PORT_RANGES: &[&str] = &[
@@ -57,7 +62,6 @@ const SLURM_DEFAULT_ARGUMENT: &str = "--external-launcher";
 #[group(skip)]
 #[command(next_help_heading = "Reaching the hosts")]
 pub(super) struct Flags {
-    /// How to start on other hosts: one of ssh, rsh, fork, pbs, slurm, sge, lsf, docker, podman and kubectl [default: the scheduler's way, else ssh]
     #[arg(
         short = 'r',
         long,
@@ -65,6 +69,7 @@ pub(super) struct Flags {
         alias = "rsh",
         value_name = "NAME"
     )]
+    #[arg(help = launcher_help())]
     launcher: Option<String>,
     /// The program to run for that, in place of the usual one
     #[arg(long, visible_alias = "bootstrap-exec", value_name = "PATH")]
@@ -93,6 +98,13 @@ pub(super) struct Flags {
     /// How long a host may stay silent before it counts as lost [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = timeout_seconds)]
     link_timeout: Option<Duration>,
+}
+
+fn launcher_help() -> String {
+    let names = Bootstrap::names().join(", ");
+    format!(
+        "How to start on other hosts: one of {names} [default: auto, which is the scheduler's way, else ssh]"
+    )
 }
 
 fn timeout_seconds(text: &str) -> Result<Duration, &'static str> {
@@ -277,7 +289,7 @@ impl Flags {
         let stronger = typed.or(open_mpi);
         let is_named = stronger.bootstrap.is_some();
         let choice = stronger.or(Choice::from_hydra(variables, is_named, notices)?);
-        let in_slurm = variables.first(&["SLURM_JOB_ID"]).is_some();
+        let in_slurm = variables.get(Scheduler::Slurm.job_id_variable()).is_some();
         let chosen = match choice.bootstrap {
             // Slurm sets Hydra's variables itself, so that value must not disable the fallback to
             // ssh.

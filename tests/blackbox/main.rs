@@ -23,6 +23,7 @@ mod neighbours;
 mod other_launchers;
 mod other_users;
 mod output_files;
+mod pals;
 mod pinning;
 mod pinning_flags;
 mod placement;

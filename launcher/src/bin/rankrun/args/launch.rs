@@ -340,14 +340,7 @@ impl Flags {
         if let Some(path) = self.proxy {
             launcher.proxy(path);
         }
-        let is_flat =
-            variables.unless(None, &["OMPI_MCA_plm_rsh_no_tree_spawn"], values::boolean)?;
-        let fan_out = self
-            .fan_out
-            .or(is_flat.filter(|flat| *flat).map(|_| u32::MAX));
-        if let Some(fan_out) =
-            variables.unless(fan_out, &["OMPI_MCA_routed_radix"], values::count)?
-        {
+        if let Some(fan_out) = fan_out(self.fan_out, variables)? {
             launcher.fan_out(fan_out);
         }
         let names = ["I_MPI_JOB_STARTUP_TIMEOUT"];
@@ -362,6 +355,29 @@ impl Flags {
         }
         Ok(launcher)
     }
+}
+
+/// The fan-out from the flag, else from Open MPI's parameters, else from PALS's variable, else from
+/// Open MPI's parameter files.
+fn fan_out(flag: Option<u32>, variables: &Variables) -> Result<Option<u32>, UsageError> {
+    const FLAT: &str = "OMPI_MCA_plm_rsh_no_tree_spawn";
+    const RADIX: &str = "OMPI_MCA_routed_radix";
+    let is_flat = variables.unless(None, &[FLAT], values::boolean)? == Some(true);
+    let chosen = variables.unless(
+        flag.or(is_flat.then_some(u32::MAX)),
+        &[RADIX],
+        values::count,
+    )?;
+    let is_from_file = flag.is_none() && variables.is_from_file(if is_flat { FLAT } else { RADIX });
+    if chosen.is_some() && !is_from_file {
+        return Ok(chosen);
+    }
+    // To PALS, 0 asks for the default.
+    let count = |text: &str| (text != "0").then(|| values::count(text)).transpose();
+    Ok(variables
+        .unless(None, &["PALS_FANOUT"], count)?
+        .flatten()
+        .or(chosen))
 }
 
 /// The interface and ports that Open MPI's daemons would use to connect back.

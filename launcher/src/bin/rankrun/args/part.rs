@@ -179,6 +179,10 @@ pub(super) fn job(
     for program in programs {
         job.program(program);
     }
+    // Set first, so that any flag for the directory overrides it.
+    if let Some(directory) = variables.get("PALS_WDIR") {
+        job.current_dir(directory);
+    }
     for Part { flags, .. } in shared {
         apply_shared_flags!(job, flags);
     }

@@ -1,5 +1,5 @@
 //! The flags that spread a job over its hosts, and the order in which hosts are looked for:
-//! the command line, a variable that names a host file, the scheduler.
+//! the command line, a variable with a host list or host file, the scheduler.
 
 use std::collections::HashMap;
 
@@ -14,6 +14,7 @@ use super::values::{InvalidCount, Variables};
 use super::{UsageError, part};
 
 const HOST_FILES: &[&str] = &["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PALS_HOSTFILE"];
+const HOST_LISTS: &[&str] = &["PALS_HOSTLIST"];
 const DEFAULT_HOSTS: &str = "OMPI_MCA_orte_default_dash_host";
 const DEFAULT_HOST_FILE: &str = "OMPI_MCA_orte_default_hostfile";
 
@@ -153,9 +154,16 @@ fn find_hosts(
     if typed.is_some() {
         return Ok(typed);
     }
-    let (name, hosts) = match (variables.first(HOST_FILES), list, file) {
-        (Some((name, path)), ..) => (name, HostList::from_file(path)),
-        (_, Some((name, list)), _) => (name, HostList::parse(&list.to_string_lossy())),
+    let (name, hosts) = match (
+        variables.first(HOST_LISTS),
+        variables.first(HOST_FILES),
+        list,
+        file,
+    ) {
+        (Some((name, list)), ..) | (None, None, Some((name, list)), _) => {
+            (name, HostList::parse(&list.to_string_lossy()))
+        }
+        (_, Some((name, path)), ..) => (name, HostList::from_file(path)),
         (.., Some((name, path))) => match HostList::from_file(path) {
             // Open MPI installs a default host file that holds only comments.
             Err(hosts::Error::EmptyFile { .. }) => return Ok(None),

@@ -1,6 +1,6 @@
 //! Operating-system helpers for a program that wraps the library, as the `rankrun` command does.
 //!
-//! With them, such a program keeps time, reads signals, words errors, restricts its sockets and
+//! With them, such a program keeps time, reads signals, formats errors, restricts its sockets and
 //! supervises a pool's script the way the command does. A program that only runs jobs needs none.
 
 pub use rankrun_process::clock::Clock;

@@ -160,7 +160,7 @@ impl Job {
         self
     }
 
-    /// Deals ranks to the hosts in turn, instead of in consecutive blocks.
+    /// Places ranks on the hosts round-robin, instead of in consecutive blocks.
     pub fn cyclic(&mut self, cyclic: bool) -> &mut Self {
         self.cyclic = cyclic;
         self
@@ -237,7 +237,7 @@ impl Job {
     pub fn forward_limit(&mut self, resource: nix::sys::resource::Resource) -> &mut Self {
         let limit = rankrun_process::Limit::current(resource);
         let limits = &mut self.caller.inheritance.limits;
-        // The limit that was noted when the job was made stays.
+        // Keep a limit that is recorded already: this process may have raised its own since.
         limits.extend(limit.filter(|new| limits.iter().all(|old| old.resource != new.resource)));
         self
     }

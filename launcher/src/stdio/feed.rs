@@ -89,8 +89,8 @@ impl StdinReader {
     }
 }
 
-/// Whether `input` is a directory. `fstat` would block on a hung file server; a look-up in any other
-/// kind of file fails without asking one.
+/// Whether `input` is a directory. This looks up `.` in it, which for any other kind of file fails
+/// at once. `fstat` would block on a hung file server.
 pub(crate) fn is_directory(input: &OwnedFd) -> bool {
     let found = nix::sys::stat::fstatat(input, ".", AtFlags::empty());
     matches!(found, Ok(_) | Err(Errno::EACCES))

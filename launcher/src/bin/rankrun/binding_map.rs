@@ -125,7 +125,7 @@ fn body(plan: &HostPlan, number: &dyn Fn(usize) -> usize, colour: bool) -> Strin
         let plural = if ranks.len() == 1 { "" } else { "s" };
         lines.push(format!(
             "rank{plural} {}: {}",
-            crate::preview::fold(&ranks),
+            crate::preview::format_ranks(&ranks),
             run[0].1
         ));
     }

@@ -56,13 +56,13 @@ fn command() -> u8 {
     rankrun::serve_if_proxy();
     let mut words: Vec<_> = std::env::args_os().skip(1).collect();
     if let Some(result) = singleton::run_bridge(&words) {
-        return result.map_or_else(|error| complain(error, OWN_FAILURE), |()| 0);
+        return result.map_or_else(|error| print_message(error, OWN_FAILURE), |()| 0);
     }
     let singleton = Singleton::adopt(&mut words);
     // This host's proxy gets ready on another core while the command line is read.
     let local_proxy = (!pool::is_inside()).then(LocalProxy::fork).transpose();
     let mut watchdog = Watchdog::default();
-    let result = match args::parse_with(words, |limit| watchdog.start(limit)) {
+    let result = match args::parse(words, |limit| watchdog.start(limit)) {
         Ok(Invocation::Launch(launch)) => {
             local_proxy.and_then(|proxy| start(*launch, proxy, watchdog))
         }
@@ -74,23 +74,23 @@ fn command() -> u8 {
             watchdog.stop();
             print(|out| out.write_all(&text)).map(|()| 0)
         }
-        Err(error) => Ok(complain(error, BAD_USAGE)),
+        Err(error) => Ok(print_message(error, BAD_USAGE)),
     };
     if let Some(singleton) = singleton.filter(|_| !matches!(result, Ok(0))) {
         singleton.end();
     }
-    result.unwrap_or_else(|error| complain(describe(&error), OWN_FAILURE))
+    result.unwrap_or_else(|error| print_message(describe(&error), OWN_FAILURE))
 }
 
 /// Prints to standard output, blocking. Use it only while no job runs.
 fn print(write: impl FnOnce(&mut BufWriter<&mut dyn Write>) -> io::Result<()>) -> io::Result<()> {
     let mut stdout = Sink::stdout().blocking_writer();
     let mut out = BufWriter::new(&mut stdout as &mut dyn Write);
-    printed(write(&mut out).and_then(|()| out.flush()), "output")
+    name_stream(write(&mut out).and_then(|()| out.flush()), "output")
 }
 
-/// Words the error of a write to a standard stream. A broken pipe is not a failure.
-fn printed(result: io::Result<()>, stream: &str) -> io::Result<()> {
+/// Adds the stream's name to the error of a write. A broken pipe is not a failure.
+fn name_stream(result: io::Result<()>, stream: &str) -> io::Result<()> {
     match result {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(io::Error::other(format!(
             "cannot write to standard {stream}: {}",
@@ -106,7 +106,7 @@ fn message(text: impl Display) -> String {
 
 /// Prints a message to standard error, blocking, and returns `code`. Use it only while no job
 /// writes there.
-fn complain(text: impl Display, code: u8) -> u8 {
+fn print_message(text: impl Display, code: u8) -> u8 {
     // There is nowhere left to report a failure of this.
     let _ = Sink::stderr()
         .blocking_writer()
@@ -125,14 +125,14 @@ fn start(
         rankrun::log_to_stderr(level);
     }
     for notice in &launch.notices {
-        complain(notice, 0);
+        print_message(notice, 0);
     }
     if let Some(proxy) = local_proxy {
         launch.job.launcher_mut().local_proxy(proxy);
     }
-    if let Some(request) = &launch.pool {
+    if let Some(script) = &launch.pool {
         watchdog.stop();
-        return pool::run(&launch.job, request);
+        return pool::run(&launch.job, script);
     }
     // The job has recorded the caller's resource limits, so raising ours does not affect the ranks.
     rankrun::make_room_for_descriptors();
@@ -156,7 +156,7 @@ fn runtime() -> io::Result<tokio::runtime::Runtime> {
 async fn check(launch: &LaunchOptions) -> io::Result<u8> {
     match launch.job.check().await {
         Ok(check) => print(|out| write!(out, "{check}")).map(|()| u8::from(!check.passed())),
-        Err(failure) => Ok(complain(&failure, failure.code())),
+        Err(failure) => Ok(print_message(&failure, failure.code())),
     }
 }
 
@@ -171,13 +171,13 @@ async fn dry_run(launch: &LaunchOptions, format: Format, mut watchdog: Watchdog)
     watchdog.stop();
     let plan = match plan {
         Ok(plan) => plan,
-        Err(failure) => return Ok(complain(&failure, failure.code())),
+        Err(failure) => return Ok(print_message(&failure, failure.code())),
     };
     if let Some(notice) = launch.job.outside_allocation(&plan.placement) {
-        complain(notice, 0);
+        print_message(notice, 0);
     }
     if let Some(oversubscribed) = plan.oversubscribed() {
-        complain(oversubscribed, 0);
+        print_message(oversubscribed, 0);
     }
     print(|out| preview::dry_run(out, &launch.job, &plan, format)).map(|()| 0)
 }
@@ -284,5 +284,5 @@ fn report(
     stream: &'static str,
 ) -> Pin<Box<dyn Future<Output = io::Result<()>>>> {
     let flushed = sink.flush();
-    Box::pin(async move { printed(written.await.and(flushed.await), stream) })
+    Box::pin(async move { name_stream(written.await.and(flushed.await), stream) })
 }

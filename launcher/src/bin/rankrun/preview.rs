@@ -68,11 +68,13 @@ fn table(
             rows.push([
                 host.name.clone(),
                 ranks.len().to_string(),
-                fold(ranks),
+                format_ranks(ranks),
                 program.display().to_string(),
             ]);
         }
     }
+    // Not `tabwriter`: it cannot right-align one column, or cap a width so that one long list of
+    // ranks does not pad every row.
     let width = |column: usize| {
         rows.iter()
             .map(|row| row[column].len())
@@ -112,7 +114,7 @@ fn write_unknown_hosts(out: &mut impl Write, plan: &Plan) -> io::Result<()> {
 }
 
 /// Formats ascending numbers as `0-3,8`, or as `0,4,...,96` if they are many and evenly spaced.
-pub(crate) fn fold(numbers: &[u32]) -> String {
+pub(crate) fn format_ranks(numbers: &[u32]) -> String {
     if let &[first, second, _, _, .., last] = numbers
         && second - first > 1
         && numbers

@@ -23,12 +23,12 @@ const WATCHED: [Signal; 11] = [
 const DOUBLE_SEND: Duration = Duration::from_millis(20);
 
 /// What a signal asks for.
-pub(crate) enum Meaning {
-    /// To end, with a grace period. `is_typed` means that the terminal sent the signal, so the whole
-    /// foreground process group has it.
+pub(crate) enum SignalAction {
+    /// To end, with a grace period. A signal from the terminal has reached the whole foreground
+    /// process group.
     Terminate {
         signal: Signal,
-        is_typed: bool,
+        is_from_terminal: bool,
     },
     /// To skip the grace period.
     Kill,
@@ -46,8 +46,8 @@ pub(crate) struct Signals {
 impl Signals {
     /// Call this on the runtime, before any thread is started. An ignored signal stays ignored.
     pub(crate) fn block(job: &Job) -> io::Result<Self> {
-        let is_heeded = |signal: &Signal| !job.ignored_signals().contains(&(*signal as i32));
-        let mut watched: SigSet = WATCHED.into_iter().filter(is_heeded).collect();
+        let is_watched = |signal: &Signal| !job.ignored_signals().contains(&(*signal as i32));
+        let mut watched: SigSet = WATCHED.into_iter().filter(is_watched).collect();
         // A container's process 1 inherits every orphan.
         if std::process::id() == 1 {
             watched.add(SIGCHLD);
@@ -60,7 +60,7 @@ impl Signals {
     }
 
     /// Waits for the next signal.
-    pub(crate) async fn next(&mut self) -> io::Result<Meaning> {
+    pub(crate) async fn next(&mut self) -> io::Result<SignalAction> {
         let info = loop {
             match self.stream.next().await? {
                 info if info.ssi_signo == SIGCHLD as u32 => rankrun::reap_orphans(),
@@ -68,18 +68,26 @@ impl Signals {
             }
         };
         let signal = Signal::try_from(info.ssi_signo as i32)?;
-        let is_typed = info.ssi_code == libc::SI_KERNEL && signal != SIGHUP;
-        self.had_ctrl_c |= is_typed && signal == SIGINT;
+        let is_from_terminal = info.ssi_code == libc::SI_KERNEL && signal != SIGHUP;
+        self.had_ctrl_c |= is_from_terminal && signal == SIGINT;
         Ok(match (signal, self.first_interrupt) {
-            (SIGINT, Some(first)) if is_typed || first.elapsed() > DOUBLE_SEND => Meaning::Kill,
+            (SIGINT, Some(first)) if is_from_terminal || first.elapsed() > DOUBLE_SEND => {
+                SignalAction::Kill
+            }
             (SIGINT, _) => {
                 self.first_interrupt.get_or_insert_with(Instant::now);
-                Meaning::Terminate { signal, is_typed }
+                SignalAction::Terminate {
+                    signal,
+                    is_from_terminal,
+                }
             }
-            (SIGHUP | SIGQUIT | SIGTERM, _) => Meaning::Terminate { signal, is_typed },
-            (SIGTSTP, _) => Meaning::Suspend,
-            (SIGCONT, _) => Meaning::Resume,
-            _ => Meaning::Forward(signal),
+            (SIGHUP | SIGQUIT | SIGTERM, _) => SignalAction::Terminate {
+                signal,
+                is_from_terminal,
+            },
+            (SIGTSTP, _) => SignalAction::Suspend,
+            (SIGCONT, _) => SignalAction::Resume,
+            _ => SignalAction::Forward(signal),
         })
     }
 
@@ -92,29 +100,31 @@ impl Signals {
     ) -> io::Result<Infallible> {
         loop {
             match self.next().await? {
-                Meaning::Terminate { signal, .. } => {
+                SignalAction::Terminate { signal, .. } => {
                     is_ending.send_replace(true);
                     job.terminate(signal as i32);
                 }
-                Meaning::Kill => job.cancel(),
-                Meaning::Suspend => {
+                SignalAction::Kill => job.cancel(),
+                SignalAction::Suspend => {
                     job.suspend().await;
                     stop_self()?;
                 }
-                Meaning::Resume => job.resume(),
-                Meaning::Forward(signal) => job.signal(signal as i32),
+                SignalAction::Resume => job.resume(),
+                SignalAction::Forward(signal) => job.signal(signal as i32),
             }
         }
     }
 
     /// Waits for a signal that asks to end.
     pub(crate) async fn ending(&mut self) {
-        while let Ok(Meaning::Suspend | Meaning::Resume | Meaning::Forward(_)) = self.next().await {
-        }
+        while let Ok(SignalAction::Suspend | SignalAction::Resume | SignalAction::Forward(_)) =
+            self.next().await
+        {}
     }
 
-    /// After a Ctrl-C, kills this process with SIGINT. A shell on the same terminal takes a plain exit to mean that the
-    /// key was dealt with, and would go on with its script or loop.
+    /// After a Ctrl-C, kills this process with SIGINT. A shell on the same terminal takes a plain
+    /// exit to mean that the command handled the interrupt, and would go on with its script or
+    /// loop.
     pub(crate) fn pass_on_ctrl_c(&self) -> nix::Result<()> {
         if self.had_ctrl_c && getsid(Some(getppid())) == getsid(None) {
             SigSet::from(SIGINT).thread_unblock()?;

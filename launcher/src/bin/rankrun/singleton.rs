@@ -33,7 +33,7 @@ impl Singleton {
         ];
         let job = ["-pmi-port", "-host", "localhost", "-n", "1"].map(OsString::from);
         *args = job.into_iter().chain(bridge).collect();
-        // The last argument is meant to be the program's id, but MPICH passes ours.
+        // The PID argument should be the program's process id, but MPICH passes the launcher's.
         Some(Self(getppid()))
     }
 

@@ -112,12 +112,12 @@ pub(crate) async fn show(request: &StatusRequest) -> io::Result<u8> {
         }
     }
     Ok(match request.pids.iter().find(|pid| !shown.contains(pid)) {
-        Some(pid) => crate::complain(
+        Some(pid) => crate::print_message(
             format!("process {pid} is not a rankrun of yours that runs a job"),
             1,
         ),
         None if shown.is_empty() => {
-            crate::complain("you have no job that was launched from this host", 0)
+            crate::print_message("you have no job that was launched from this host", 0)
         }
         None => 0,
     })

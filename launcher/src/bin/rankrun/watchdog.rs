@@ -11,7 +11,7 @@ use std::time::Duration;
 use rankrun::Failure;
 use rankrun::os::Clock;
 
-use crate::{LAST_MESSAGE_TIMEOUT, complain};
+use crate::{LAST_MESSAGE_TIMEOUT, print_message};
 
 /// How often the clock is read, so that it can leave out the time that the process was stopped.
 const STEP: Duration = Duration::from_secs(1);
@@ -66,7 +66,7 @@ fn exit_at(limit: Duration) -> ! {
     );
     // Standard error may be on the same file system, so this thread must not wait for it long.
     let (done, printed) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || done.send(complain(text, 0)));
+    let _ = thread::Builder::new().spawn(move || done.send(print_message(text, 0)));
     let _ = printed.recv_timeout(LAST_MESSAGE_TIMEOUT);
     std::process::exit(failure.code().into())
 }

@@ -4,42 +4,14 @@
 //! ends in a backslash goes on in the next.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
+use super::files::read_text;
 use super::table::{Table, Word};
 use super::words;
 use super::words::Section;
 use super::{Part, UsageError};
-
-const MAX_BYTES: u64 = 16 << 20;
-
-/// A file's text, without a byte-order mark, and with LF for the line ends CRLF and CR.
-pub(super) fn read_text(path: &Path) -> io::Result<Vec<u8>> {
-    // Without a capacity, even a small file takes many reads.
-    let mut bytes = Vec::with_capacity(8 << 10);
-    File::open(path)?
-        .take(MAX_BYTES + 1)
-        .read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_BYTES {
-        let limit = MAX_BYTES >> 20;
-        return Err(io::Error::other(format!(
-            "it is larger than the limit of {limit} MiB"
-        )));
-    }
-    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
-    // Arguments need not be UTF-8, so text that does not decode is used as raw bytes.
-    let text = if is_garbled { &bytes } else { text.as_bytes() };
-    let mut lines = text.split(|&byte| byte == b'\r');
-    let mut unix = lines.next().unwrap_or_default().to_vec();
-    for line in lines {
-        unix.push(b'\n');
-        unix.extend(line.strip_prefix(b"\n").unwrap_or(line));
-    }
-    Ok(unix)
-}
 
 /// Reads the file's sections, adding the flags that hold for the whole job to `job`.
 pub(super) fn read(

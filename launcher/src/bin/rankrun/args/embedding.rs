@@ -40,7 +40,8 @@ const FOR_A_POOL: [&str; 17] = [
     "--verbose",
 ];
 
-/// The flags that would put something other than events on standard output, or nothing in them.
+/// The flags that conflict with `--events -`: they print to standard output, or redirect the ranks'
+/// output.
 const USE_STDOUT: [&str; 5] = [
     "--outfile-pattern",
     "--output-filename",
@@ -138,12 +139,12 @@ fn launcher_words(words: &[Word]) -> impl Iterator<Item = &Word> {
     words.iter().filter(|word| word.0 == Group::Launch)
 }
 
-/// The request for a pool that runs `command`.
-pub(super) fn pool_request(command: Vec<OsString>, words: &[Word]) -> pool::Request {
+/// `command` as a pool's script, with the variable that tells its launches the pool's flags.
+pub(super) fn pool_script(command: Vec<OsString>, words: &[Word]) -> pool::PoolScript {
     let launcher: Vec<_> = launcher_words(words)
         .map(|word| word.1.as_os_str())
         .collect();
-    pool::Request {
+    pool::PoolScript {
         command,
         variables: vec![(LAUNCHER_VARIABLE, launcher.join(OsStr::new("\n")))],
     }

@@ -48,7 +48,7 @@ fn time_limit(text: &str) -> Result<Duration, &'static str> {
 
 impl Flags {
     pub(super) fn time_limit(&self, variables: &Variables) -> Result<Option<Duration>, UsageError> {
-        let limit = variables.unless(self.timeout, TIME_LIMITS, time_limit)?;
+        let limit = variables.flag_or(self.timeout, TIME_LIMITS, time_limit)?;
         Ok(limit.filter(|limit| !limit.is_zero()))
     }
 
@@ -56,13 +56,13 @@ impl Flags {
         if let Some(limit) = self.time_limit(variables)? {
             job.time_limit(limit);
         }
-        if let Some(grace) = variables.unless(self.grace, GRACE_PERIODS, values::seconds)? {
+        if let Some(grace) = variables.flag_or(self.grace, GRACE_PERIODS, values::seconds)? {
             job.grace(grace);
         }
         let typed =
             (self.abort_on_failure || self.no_abort_on_failure).then_some(self.abort_on_failure);
-        let as_flag = variables.unless(typed, &["PALS_ABORT_ON_FAILURE"], values::boolean)?;
-        let by_default = variables.unless(as_flag, ABORT_DEFAULTS, values::boolean)?;
+        let as_flag = variables.flag_or(typed, &["PALS_ABORT_ON_FAILURE"], values::boolean)?;
+        let by_default = variables.flag_or(as_flag, ABORT_DEFAULTS, values::boolean)?;
         if let Some(abort) = as_flag.or(by_default.filter(|abort| *abort)) {
             job.abort_on_failure(abort);
         }

@@ -9,7 +9,7 @@ use rankrun::{Inherit, Job};
 
 use super::limits;
 use super::mca::{Parameter, Source};
-use super::mca_files::Settings;
+use super::mca_files::ParameterFiles;
 use super::values;
 use super::values::{ASSIGNMENT, Assignment, Variables, split_at_equals};
 
@@ -69,7 +69,8 @@ pub(super) struct Flags {
     pub(super) limits: limits::Flags,
 }
 
-/// The filter that a set of `all`, `list` and `none` flags makes. The widest wins.
+/// The filter for `-envall`, `-envlist` and `-envnone`, or their `-genv` forms. If several are
+/// given, the one that passes the most variables wins.
 pub(super) fn inherit(all: bool, list: &[OsString], none: bool) -> Option<Inherit> {
     match list {
         _ if all => Some(Inherit::All),
@@ -110,7 +111,8 @@ impl Flags {
         variables: &mut Variables,
         notices: &mut Vec<String>,
     ) -> Vec<Assignment> {
-        // `variables` has these already, but would name them as variables in a message.
+        // `variables` has these as `OMPI_MCA_` variables. Add them again, so that a message names
+        // the flag.
         for (flag, parameters) in [("--mca", &self.mca), ("--prtemca", &self.prtemca)] {
             variables
                 .parameters
@@ -119,7 +121,7 @@ impl Flags {
                     Parameter::new(&name, value, Source::CommandLine, format!("{flag} {name}"))
                 }));
         }
-        let files = Settings::read(variables, &self.tune);
+        let files = ParameterFiles::read(variables, &self.tune);
         variables.parameters.extend(files.parameters);
         notices.extend(files.notices);
 

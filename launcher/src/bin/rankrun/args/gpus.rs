@@ -1,13 +1,11 @@
 //! The flags that give ranks GPUs.
 
-use std::fs::File;
-use std::io::Read;
-
 use clap::Args;
 use rankrun::hosts::MAX_FILE_BYTES;
 use rankrun::pinning::{BindRequest, GpuFile, GpuRequest, ParseGpuBindError};
 
 use super::UsageError;
+use super::files::read_at_most;
 use super::values::Variables;
 
 #[derive(Args, Default)]
@@ -21,24 +19,24 @@ pub(super) struct Flags {
     share_gpus: bool,
     /// Give ranks GPUs by none, per_task:GPUS, single:RANKS, or list:0:1,2 (list:0.0:0.1 for tiles)
     #[arg(long, value_name = "HOW", value_parser = gpu_bind, conflicts_with = "gpus_per_rank")]
-    gpu_bind: Option<Bind>,
+    gpu_bind: Option<GpuBindFlag>,
 }
 
 /// A value of PALS's `--gpu-bind`.
 #[derive(Clone, Default)]
-struct Bind {
+struct GpuBindFlag {
     verbose: bool,
     request: Option<GpuRequest>,
 }
 
-fn gpu_bind(text: &str) -> Result<Bind, ParseGpuBindError> {
+fn gpu_bind(text: &str) -> Result<GpuBindFlag, ParseGpuBindError> {
     let text = text.to_ascii_lowercase();
     let (verbose, value) = match text.split_once(',') {
         Some(("verbose" | "v", value)) => (true, value),
         _ => (false, text.as_str()),
     };
     let request = GpuRequest::from_gpu_bind(value)?;
-    Ok(Bind { verbose, request })
+    Ok(GpuBindFlag { verbose, request })
 }
 
 /// Hydra's `auto` is its default, which leaves the GPUs alone.
@@ -76,14 +74,8 @@ fn gpu_file(variables: &Variables) -> Result<Option<GpuFile>, UsageError> {
         return Ok(None);
     };
     let read = || -> Result<GpuFile, Box<dyn std::error::Error>> {
-        let mut text = String::new();
-        let size = File::open(&path)?
-            .take(MAX_FILE_BYTES + 1)
-            .read_to_string(&mut text)?;
-        if size as u64 > MAX_FILE_BYTES {
-            return Err(format!("the file is over {} MiB", MAX_FILE_BYTES >> 20).into());
-        }
-        Ok(text.parse()?)
+        let bytes = read_at_most(path.as_ref(), MAX_FILE_BYTES)?;
+        Ok(str::from_utf8(&bytes)?.parse()?)
     };
     let explain = |error| UsageError(format!("PBS_GPUFILE={}: {error}", path.display()));
     read().map(Some).map_err(explain)

@@ -119,13 +119,13 @@ fn bootstrap(name: &str) -> Result<Bootstrap, UsageError> {
 
 /// A launcher, its program and that program's arguments, as one source gives them.
 #[derive(Default)]
-struct Choice {
+struct LauncherChoice {
     bootstrap: Option<Bootstrap>,
     program: Option<PathBuf>,
     arguments: Vec<OsString>,
 }
 
-impl Choice {
+impl LauncherChoice {
     /// `typed` is the launcher that a flag chose. Open MPI has arguments for ssh and for srun, and
     /// only those for the launcher in use are taken.
     fn from_open_mpi(
@@ -134,7 +134,7 @@ impl Choice {
         notices: &mut Vec<String>,
     ) -> Result<Self, UsageError> {
         let words = |name| {
-            let words = variables.unless(None, &[name], values::shell_words)?;
+            let words = variables.flag_or(None, &[name], values::shell_words)?;
             Ok::<Vec<OsString>, UsageError>(words.into_iter().flatten().map(Into::into).collect())
         };
         let (mut agent, mut plm) = (words(AGENT)?, words(PLM)?);
@@ -146,7 +146,7 @@ impl Choice {
 
         // Slurm sets Hydra's launcher variable to `slurm` in every job, so that value is not the
         // user's choice.
-        let by_hydra = variables.unless(None, NAMES, bootstrap).ok().flatten();
+        let by_hydra = variables.flag_or(None, NAMES, bootstrap).ok().flatten();
         let by_hydra = by_hydra.filter(|launcher| *launcher != Bootstrap::Slurm);
         let hydra_decides = by_hydra.is_some() || variables.first(PROGRAMS).is_some();
         if hydra_decides && variables.is_from_file(PLM) {
@@ -221,12 +221,12 @@ impl Choice {
         for name in ARGUMENTS {
             if arguments.is_empty() {
                 arguments = variables
-                    .unless(None, &[name], values::shell_words)?
+                    .flag_or(None, &[name], values::shell_words)?
                     .unwrap_or_default();
                 arguments.retain(|argument| argument != SLURM_DEFAULT_ARGUMENT);
             }
         }
-        let bootstrap = match variables.unless(None, NAMES, bootstrap) {
+        let bootstrap = match variables.flag_or(None, NAMES, bootstrap) {
             Err(_) if is_overridden => return Ok(Self::default()),
             bootstrap => bootstrap?,
         };
@@ -277,7 +277,7 @@ impl Flags {
         let mut name = self.launcher;
         let shell = name.take_if(|name| name.contains('/')).map(PathBuf::from);
         let names_a_shell = shell.is_some();
-        let mut typed = Choice {
+        let mut typed = LauncherChoice {
             bootstrap: name.as_deref().map(bootstrap).transpose()?,
             program: self.launcher_exec.or(shell),
             arguments: arguments.into_iter().map(Into::into).collect(),
@@ -285,10 +285,10 @@ impl Flags {
         if names_a_shell {
             typed.bootstrap = typed.selected().or(Some(Bootstrap::Ssh));
         }
-        let open_mpi = Choice::from_open_mpi(variables, typed.selected(), notices)?;
+        let open_mpi = LauncherChoice::from_open_mpi(variables, typed.selected(), notices)?;
         let stronger = typed.or(open_mpi);
         let is_named = stronger.bootstrap.is_some();
-        let choice = stronger.or(Choice::from_hydra(variables, is_named, notices)?);
+        let choice = stronger.or(LauncherChoice::from_hydra(variables, is_named, notices)?);
         let in_slurm = variables.get(Scheduler::Slurm.job_id_variable()).is_some();
         let chosen = match choice.bootstrap {
             // Slurm sets Hydra's variables itself, so that value must not disable the fallback to
@@ -324,8 +324,8 @@ impl Flags {
         // Only the flag requires the interface to exist: a site-wide variable also applies to hosts
         // that lack it, and to jobs that need none.
         let must_exist = self.iface.is_some() && connects_back;
-        let interface = variables.unless(self.iface, INTERFACES, str::parse::<String>)?;
-        let ports = variables.unless(self.port_range, PORT_RANGES, str::parse)?;
+        let interface = variables.flag_or(self.iface, INTERFACES, str::parse::<String>)?;
+        let ports = variables.flag_or(self.port_range, PORT_RANGES, str::parse)?;
         let (oob_interface, oob_ports) = oob_settings(variables, connects_back, notices);
         if let Some(name) = interface.or(oob_interface) {
             launcher.interface(name);
@@ -344,9 +344,9 @@ impl Flags {
             launcher.fan_out(fan_out);
         }
         let names = ["I_MPI_JOB_STARTUP_TIMEOUT"];
-        let time = variables.unless(self.start_timeout, &names, timeout_seconds)?;
+        let time = variables.flag_or(self.start_timeout, &names, timeout_seconds)?;
         // Open MPI's default is 0.
-        let time = variables.unless(time, &["OMPI_MCA_orte_startup_timeout"], values::seconds)?;
+        let time = variables.flag_or(time, &["OMPI_MCA_orte_startup_timeout"], values::seconds)?;
         if let Some(time) = time.filter(|time| !time.is_zero()) {
             launcher.start_timeout(time);
         }
@@ -362,8 +362,8 @@ impl Flags {
 fn fan_out(flag: Option<u32>, variables: &Variables) -> Result<Option<u32>, UsageError> {
     const FLAT: &str = "OMPI_MCA_plm_rsh_no_tree_spawn";
     const RADIX: &str = "OMPI_MCA_routed_radix";
-    let is_flat = variables.unless(None, &[FLAT], values::boolean)? == Some(true);
-    let chosen = variables.unless(
+    let is_flat = variables.flag_or(None, &[FLAT], values::boolean)? == Some(true);
+    let chosen = variables.flag_or(
         flag.or(is_flat.then_some(u32::MAX)),
         &[RADIX],
         values::count,
@@ -375,7 +375,7 @@ fn fan_out(flag: Option<u32>, variables: &Variables) -> Result<Option<u32>, Usag
     // To PALS, 0 asks for the default.
     let count = |text: &str| (text != "0").then(|| values::count(text)).transpose();
     Ok(variables
-        .unless(None, &["PALS_FANOUT"], count)?
+        .flag_or(None, &["PALS_FANOUT"], count)?
         .flatten()
         .or(chosen))
 }

@@ -34,9 +34,11 @@ pub(super) struct Flags {
 #[derive(Clone)]
 enum Limits {
     None,
-    /// The `bool` is whether the list also named a limit that rankrun reserves to mark a job's
-    /// processes.
-    These(Vec<Resource>, bool),
+    Listed {
+        resources: Vec<Resource>,
+        /// Whether the list also named a limit that rankrun uses to mark a job's processes.
+        has_reserved: bool,
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +58,10 @@ fn limits(text: &str) -> Result<Limits, UnknownLimit> {
             None => return Err(UnknownLimit),
         }
     }
-    Ok(Limits::These(resources, has_reserved))
+    Ok(Limits::Listed {
+        resources,
+        has_reserved,
+    })
 }
 
 impl Flags {
@@ -71,8 +76,11 @@ impl Flags {
         } else {
             "PALS_RLIMITS=NONE"
         };
-        match variables.unless(self.rlimits, &["PALS_RLIMITS"], limits)? {
-            Some(Limits::These(resources, has_reserved)) => {
+        match variables.flag_or(self.rlimits, &["PALS_RLIMITS"], limits)? {
+            Some(Limits::Listed {
+                resources,
+                has_reserved,
+            }) => {
                 if has_reserved {
                     notices.push("the limits LOCKS and RTTIME are not passed on; rankrun marks a job's processes with them".into());
                 }

@@ -308,7 +308,7 @@ impl Parameters {
 pub(super) fn with_flags(words: &[Word], variables: &Variables) -> Result<Vec<Word>, UsageError> {
     let mut words = words.to_vec();
     for (name, group, flag) in FLAGS {
-        if variables.unless(None, &[name], values::boolean)? == Some(true)
+        if variables.flag_or(None, &[name], values::boolean)? == Some(true)
             && words.iter().all(|(_, typed)| typed != flag)
         {
             words.push((group, flag.into()));

@@ -9,10 +9,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rankrun::os::describe;
+use rankrun::pinning::Peer;
 
-use super::configfile::read_text;
+use super::files::read_text;
 use super::mca::{Parameter, Source};
-use super::peer::{Family, Peer};
+use super::peer::PeerLauncher;
 use super::values::{Assignment, Variables};
 
 /// The parameters for which rankrun gives ranks a default. That variable would override the user's
@@ -32,7 +33,7 @@ const SEARCH_PATHS: [&str; 2] = [
 
 /// The settings of all files, in rising order of precedence.
 #[derive(Default)]
-pub(super) struct Settings {
+pub(super) struct ParameterFiles {
     pub(super) parameters: Vec<Parameter>,
     /// The parameters that the ranks need as variables, unless those are already set.
     pub(super) for_ranks: Vec<Assignment>,
@@ -48,10 +49,11 @@ enum Entry {
     Export(OsString),
 }
 
-impl Settings {
+impl ParameterFiles {
     /// `tuned` has the values of `--tune` and `-am`.
     pub(super) fn read(variables: &Variables, tuned: &[OsString]) -> Self {
-        let is_open_mpi = |peer: &&Peer| matches!(peer.family, Family::OpenMpi4 | Family::OpenMpi5);
+        let is_open_mpi =
+            |peer: &&PeerLauncher| matches!(peer.family, Some(Peer::OpenMpi4 | Peer::OpenMpi5));
         let open_mpi = variables.peer().filter(is_open_mpi);
         let mut settings = Self::default();
         match (variables.get("OMPI_MCA_mca_base_param_files"), open_mpi) {
@@ -97,10 +99,10 @@ impl Settings {
         settings
     }
 
-    fn add_defaults(&mut self, peer: &Peer) {
+    fn add_defaults(&mut self, peer: &PeerLauncher) {
         let etc = configuration_directory(peer);
         // Open MPI 5 passes its files' settings to PRRTE, whose own files override them.
-        let prrte = (peer.family == Family::OpenMpi5).then(|| prrte_directory(peer, &etc));
+        let prrte = (peer.family == Some(Peer::OpenMpi5)).then(|| prrte_directory(peer, &etc));
         let home = std::env::home_dir();
         self.add_host_file(match &prrte {
             Some(prrte) => prrte.join("prte-default-hostfile"),
@@ -206,12 +208,12 @@ fn prefix_of(program: &Path) -> PathBuf {
     program.ancestors().nth(2).unwrap_or(program).into()
 }
 
-fn prefix(peer: &Peer) -> PathBuf {
+fn prefix(peer: &PeerLauncher) -> PathBuf {
     directory_variable("OPAL_PREFIX").unwrap_or_else(|| prefix_of(&peer.resolved))
 }
 
 /// Open MPI's `sysconfdir`. Only its library knows it, so this goes by convention.
-fn configuration_directory(peer: &Peer) -> PathBuf {
+fn configuration_directory(peer: &PeerLauncher) -> PathBuf {
     directory_variable("OPAL_SYSCONFDIR").unwrap_or_else(|| {
         let prefix = prefix(peer);
         match prefix.to_str() {
@@ -224,7 +226,7 @@ fn configuration_directory(peer: &Peer) -> PathBuf {
 }
 
 /// PRRTE's `sysconfdir`. It is Open MPI's, `shared`, unless PRRTE was installed by itself.
-fn prrte_directory(peer: &Peer, shared: &Path) -> PathBuf {
+fn prrte_directory(peer: &PeerLauncher, shared: &Path) -> PathBuf {
     let prefix = directory_variable("PRTE_PREFIX").or_else(|| {
         if peer.resolved.with_file_name("prterun").exists() {
             return None;

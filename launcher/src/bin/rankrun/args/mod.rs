@@ -6,9 +6,11 @@
 #![forbid(unsafe_code)]
 
 mod configfile;
+mod diagnosis;
 mod embedding;
 mod endings;
 mod environment;
+mod files;
 mod gpus;
 mod inert;
 mod launch;
@@ -24,7 +26,6 @@ mod placement;
 mod streams;
 mod table;
 mod values;
-mod watch;
 mod words;
 
 use std::ffi::OsString;
@@ -32,10 +33,10 @@ use std::time::Duration;
 
 use rankrun::Job;
 
+pub(crate) use diagnosis::StatusRequest;
 use part::Part;
 use table::{Group, Table, Word};
 use values::Variables;
-pub(crate) use watch::StatusRequest;
 use words::Section;
 
 /// What the command line asks for.
@@ -60,7 +61,7 @@ pub(crate) struct LaunchOptions {
     /// Where the job's events go.
     pub(crate) events: Option<std::path::PathBuf>,
     /// With `--pool`, the script to run. `job` then only names the pool's hosts.
-    pub(crate) pool: Option<crate::pool::Request>,
+    pub(crate) pool: Option<crate::pool::PoolScript>,
     /// How many times `-v` was given.
     pub(crate) verbosity: u8,
 }
@@ -104,7 +105,7 @@ impl From<rankrun::hosts::Error> for UsageError {
 ///
 /// `on_time_limit` gets the job's time limit before any file is read, since a read may hang, and
 /// again once a config file or `-genv` may have changed it.
-pub(crate) fn parse_with(
+pub(crate) fn parse(
     typed: impl IntoIterator<Item = OsString>,
     mut on_time_limit: impl FnMut(Duration),
 ) -> Result<Invocation, UsageError> {
@@ -114,11 +115,11 @@ pub(crate) fn parse_with(
     if let Some(document) = table.read::<modes::Flags>(Group::Modes, &words)?.document() {
         return Ok(Invocation::Print(document.render()));
     }
-    let watch: watch::Flags = table.read(Group::Watch, &words)?;
-    if let Some(request) = watch.status(&sections, words.len())? {
+    let diagnosis: diagnosis::Flags = table.read(Group::Diagnosis, &words)?;
+    if let Some(request) = diagnosis.status(&sections, words.len())? {
         return Ok(Invocation::Status(request));
     }
-    watch.allow_missing_program(&mut sections);
+    diagnosis.allow_missing_program(&mut sections);
     let script = table
         .read::<embedding::Flags>(Group::Embedding, &words)?
         .script(&sections, &words)?;
@@ -128,7 +129,7 @@ pub(crate) fn parse_with(
             on_time_limit(limit);
         }
     };
-    // `resolve` reports a bad value.
+    // A bad value is ignored here, because `resolve` reports it.
     let endings = table.read::<endings::Flags>(Group::Endings, &words);
     if let Ok(Some(limit)) = endings.and_then(|flags| flags.time_limit(&Variables::default())) {
         on_time_limit(limit);
@@ -138,7 +139,7 @@ pub(crate) fn parse_with(
     let embedding: embedding::Flags = table.read(Group::Embedding, &words)?;
     match script {
         Some(script) => {
-            launch.pool = Some(embedding::pool_request(script, &words));
+            launch.pool = Some(embedding::pool_script(script, &words));
             // Keep only notices about flags: each launch in the pool reports those about variables.
             launch.notices.retain(|notice| notice.starts_with('-'));
         }
@@ -225,8 +226,8 @@ fn resolve(
             .launcher(&variables, &mut notices)?,
     );
 
-    let watch: watch::Flags = table.read(Group::Watch, words)?;
-    watch.apply(&mut job, &variables)?;
+    let diagnosis: diagnosis::Flags = table.read(Group::Diagnosis, words)?;
+    diagnosis.apply(&mut job, &variables)?;
     let modes: modes::Flags = table.read(Group::Modes, words)?;
     let format = if modes.json {
         Format::Json
@@ -244,7 +245,7 @@ fn resolve(
         .read::<placement::Flags>(Group::Placement, words)?
         .apply(&mut job, hosts, across, &variables, &mut notices)?;
     notices.extend(variables.notices());
-    if watch.check && dry_run {
+    if diagnosis.check && dry_run {
         return Err(UsageError(
             "--check visits the hosts, and so goes with neither --dry-run nor --topology".into(),
         ));
@@ -254,8 +255,8 @@ fn resolve(
         notices,
         dry_run: dry_run.then_some(format),
         topology,
-        check: watch.check,
-        summary: watch.summary,
+        check: diagnosis.check,
+        summary: diagnosis.summary,
         print_rank_map: modes.print_rank_map,
         events: None,
         pool: None,

@@ -161,7 +161,7 @@ pub(super) fn job(
         program.args(&command[1..]);
         apply_shared_flags!(program, flags);
         let default = if is_alone { &["PALS_NRANKS"][..] } else { &[] };
-        if let Some(ranks) = variables.unless(flags.np.or(flags.c), default, values::count)? {
+        if let Some(ranks) = variables.flag_or(flags.np.or(flags.c), default, values::count)? {
             program.ranks(ranks);
         }
         let (mut listed, mut hosts) = (flags.listed_hosts()?, host_list("-host", &flags.host)?);

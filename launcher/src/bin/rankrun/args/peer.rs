@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use nix::unistd::{AccessFlags, access};
+use rankrun::pinning::Peer;
 
 const NAMES: [&str; 3] = ["mpirun", "mpiexec", "mpiexec.hydra"];
 
@@ -23,26 +24,16 @@ const NO_PEER: &str = "HYDRA command lines are accepted\n";
 
 /// Another launcher.
 #[derive(Debug)]
-pub(super) struct Peer {
+pub(super) struct PeerLauncher {
     /// The directory of `PATH` that has it, joined with its name.
-    pub(super) path: PathBuf,
+    path: PathBuf,
     /// The same file, with every symbolic link resolved.
     pub(super) resolved: PathBuf,
-    pub(super) family: Family,
+    /// `None` for Intel MPI and for an unknown launcher, which get rankrun's own behaviour.
+    pub(super) family: Option<Peer>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Family {
-    Hydra,
-    Intel,
-    /// Open MPI 4 or older, whose launcher is ORTE.
-    OpenMpi4,
-    /// Open MPI 5 or newer, whose launcher is PRRTE.
-    OpenMpi5,
-    Unknown,
-}
-
-impl Peer {
+impl PeerLauncher {
     /// `None` under the name `rankrun`, and when `PATH` has no other launcher of our name.
     pub(super) fn find() -> Option<Self> {
         candidates(own_name()?).next()
@@ -86,7 +77,7 @@ fn own_name() -> Option<&'static str> {
     NAMES.into_iter().find(|name| called == *name)
 }
 
-fn candidates(name: &'static str) -> impl Iterator<Item = Peer> {
+fn candidates(name: &'static str) -> impl Iterator<Item = PeerLauncher> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let directories: Vec<_> = std::env::split_paths(&path).collect();
     directories.into_iter().filter_map(move |directory| {
@@ -98,7 +89,7 @@ fn candidates(name: &'static str) -> impl Iterator<Item = Peer> {
         }
         let resolved = path.canonicalize().ok()?;
         let file_name = resolved.file_name().filter(|name| *name != "rankrun")?;
-        Some(Peer {
+        Some(PeerLauncher {
             family: family(resolved.parent()?, file_name),
             path,
             resolved,
@@ -113,15 +104,16 @@ fn is_marked(program: &Path) -> bool {
 }
 
 /// The file's own name counts first, since a distribution's `/usr/bin` may hold several families.
-fn family(directory: &Path, file_name: &OsStr) -> Family {
+fn family(directory: &Path, file_name: &OsStr) -> Option<Peer> {
     let has = |sibling| directory.join(sibling).exists();
     match file_name.to_str() {
-        Some("orterun") => Family::OpenMpi4,
-        _ if has("hydra_bstrap_proxy") => Family::Intel,
-        Some("mpiexec.hydra") => Family::Hydra,
-        _ if has("orted") => Family::OpenMpi4,
-        _ if has("ompi_info") => Family::OpenMpi5,
-        _ if has("hydra_pmi_proxy") => Family::Hydra,
-        _ => Family::Unknown,
+        Some("orterun") => Some(Peer::OpenMpi4),
+        // Intel MPI, whose launcher has the same name as Hydra.
+        _ if has("hydra_bstrap_proxy") => None,
+        Some("mpiexec.hydra") => Some(Peer::Hydra),
+        _ if has("orted") => Some(Peer::OpenMpi4),
+        _ if has("ompi_info") => Some(Peer::OpenMpi5),
+        _ if has("hydra_pmi_proxy") => Some(Peer::Hydra),
+        _ => None,
     }
 }

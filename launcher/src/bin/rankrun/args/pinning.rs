@@ -6,7 +6,6 @@ use clap::Args;
 use rankrun::Job;
 use rankrun::pinning::{AcrossHosts, BindOptions, Context, CpuSet, Peer, Resolved};
 
-use super::peer::Family;
 use super::values;
 use super::values::Variables;
 use super::{UsageError, gpus};
@@ -25,7 +24,7 @@ pub(super) struct Flags {
     bind_to_socket: bool,
     #[arg(long, hide = true, group = "bind")]
     bind_to_none: bool,
-    /// Deal ranks out to each node, socket, numa, core...; ppr:K:OBJECT for K on each; seq for
+    /// Place ranks round-robin by node, socket, numa, core...; ppr:K:OBJECT for K on each; seq for
     /// one on each line of the host file; dist for near the network; add :PE=K for K cores a rank
     #[arg(long, value_name = "WHAT", group = "map")]
     map_by: Option<String>,
@@ -36,8 +35,8 @@ pub(super) struct Flags {
     bysocket: bool,
     #[arg(long, hide = true, group = "map")]
     bycore: bool,
-    /// Number the ranks host by host (slot), object by object (fill), round the objects (span) or
-    /// round the hosts (node); no rank moves
+    /// Number the ranks host by host (slot), object by object (fill), round-robin over the objects (span)
+    /// or round-robin over the hosts (node); no rank moves
     #[arg(long, value_name = "HOW")]
     rank_by: Option<String>,
     /// Cores for each rank
@@ -100,12 +99,7 @@ impl Context for Variables {
     }
 
     fn peer(&self) -> Option<Peer> {
-        match Variables::peer(self)?.family {
-            Family::Hydra => Some(Peer::Hydra),
-            Family::OpenMpi4 => Some(Peer::OpenMpi4),
-            Family::OpenMpi5 => Some(Peer::OpenMpi5),
-            Family::Intel | Family::Unknown => None,
-        }
+        Variables::peer(self)?.family
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) struct Flags {
     /// One rank on each host
     #[arg(long, conflicts_with = "ppn")]
     pernode: bool,
-    /// Deal ranks to the hosts in turn, not in blocks
+    /// Place ranks on the hosts round-robin, not in blocks
     #[arg(long, visible_alias = "bynode")]
     rr: bool,
     /// Leave these hosts out
@@ -127,7 +127,7 @@ impl Flags {
                 notices.push(format!("--exclude {unmatched} matches no host of the job"));
             }
         }
-        match variables.unless(self.usize, &["MPIEXEC_UNIVERSE_SIZE"], universe)? {
+        match variables.flag_or(self.usize, &["MPIEXEC_UNIVERSE_SIZE"], universe)? {
             Some(Universe::Size(size)) => _ = job.universe_size(size),
             Some(Universe::Slots) => _ = job.universe_of_slots(true),
             Some(Universe::Default) | None => {}
@@ -230,7 +230,7 @@ fn set_ranks_per_host(
     if flag.is_none()
         && let Some((name, _)) = variables.first(NAMES)
     {
-        match variables.unless(None, NAMES, per_host)? {
+        match variables.flag_or(None, NAMES, per_host)? {
             Some(PerHost::Ranks(ranks)) if mapped == Some(ranks) => {}
             _ if is_mapped => notices.push(format!(
                 "{name} has no effect, because the mapping or rank file decides"

@@ -4,11 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use clap::Args;
+use rankrun::pinning::Peer;
 use rankrun::placement::MAX_RANKS;
 use rankrun::{Input, InputRanks, Job, Output, Sink, escape_pattern};
 
 use super::UsageError;
-use super::peer::Family;
 use super::values;
 use super::values::{Variables, split_at_equals};
 
@@ -47,21 +47,15 @@ pub(super) struct Flags {
     #[arg(long)]
     line_buffer: bool,
     /// The ranks that read standard input: all, none, or a list such as 0,2-4 [default: 0]
-    #[arg(short, long, value_name = "RANKS", value_parser = readers)]
-    stdin: Option<Readers>,
+    #[arg(short, long, value_name = "RANKS", value_parser = input_ranks)]
+    stdin: Option<InputRanks>,
 }
 
-#[derive(Clone)]
-enum Readers {
-    All,
-    /// In order, without repeats.
-    These(Vec<u32>),
-}
-
-fn readers(text: &str) -> Result<Readers, &'static str> {
+/// A list is returned in order, without repeats.
+fn input_ranks(text: &str) -> Result<InputRanks, &'static str> {
     let mut ranks = Vec::new();
     match text {
-        "all" => return Ok(Readers::All),
+        "all" => return Ok(InputRanks::All),
         "none" => {}
         _ => {
             for range in text.split(',') {
@@ -78,7 +72,7 @@ fn readers(text: &str) -> Result<Readers, &'static str> {
     }
     ranks.sort_unstable();
     ranks.dedup();
-    Ok(Readers::These(ranks))
+    Ok(InputRanks::Some(ranks))
 }
 
 impl Flags {
@@ -109,9 +103,8 @@ impl Flags {
         job.stdout(stdout).stderr(stderr).stdin(Input::Inherit);
         match self.stdin {
             None => {}
-            Some(Readers::All) => _ = job.stdin_ranks(InputRanks::All),
-            Some(Readers::These(ranks)) if ranks.is_empty() => _ = job.stdin(Input::Null),
-            Some(Readers::These(ranks)) => _ = job.stdin_ranks(InputRanks::Some(ranks)),
+            Some(InputRanks::Some(ranks)) if ranks.is_empty() => _ = job.stdin(Input::Null),
+            Some(ranks) => _ = job.stdin_ranks(ranks),
         }
         Ok(())
     }
@@ -177,11 +170,8 @@ impl Flags {
     }
 
     fn label(&self, variables: &Variables) -> Option<OsString> {
-        let is_open_mpi_4 = || {
-            variables
-                .peer()
-                .is_some_and(|peer| peer.family == Family::OpenMpi4)
-        };
+        let is_open_mpi_4 =
+            || variables.peer().and_then(|peer| peer.family) == Some(Peer::OpenMpi4);
         let mut label = OsString::from(if self.timestamp_output { "%t " } else { "" });
         match &self.prepend_pattern {
             Some(pattern) => label.push(pattern),

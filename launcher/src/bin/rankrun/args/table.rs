@@ -25,7 +25,7 @@ pub(super) enum Group {
     Endings,
     Embedding,
     Modes,
-    Watch,
+    Diagnosis,
     Inert,
 }
 
@@ -42,7 +42,7 @@ const GROUPS: &[(Group, AddFlags)] = &[
     (Group::Endings, endings::Flags::augment_args),
     (Group::Embedding, super::embedding::Flags::augment_args),
     (Group::Modes, modes::Flags::augment_args),
-    (Group::Watch, super::watch::Flags::augment_args),
+    (Group::Diagnosis, super::diagnosis::Flags::augment_args),
     (Group::Inert, inert::add_flags),
 ];
 
@@ -114,11 +114,7 @@ fn empty() -> Command {
 
 fn is_named(arg: &Arg, name: &str) -> bool {
     if let &[letter] = name.as_bytes() {
-        let letter = char::from(letter);
-        arg.get_short() == Some(letter)
-            || arg
-                .get_all_short_aliases()
-                .is_some_and(|all| all.contains(&letter))
+        arg.get_short() == Some(char::from(letter))
     } else {
         arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|all| all.contains(&name))
     }
@@ -212,7 +208,7 @@ mod tests {
             ),
         ) {
             let typed = typed.into_iter().chain(["program".into()]).map(OsString::from);
-            if let Err(UsageError(message)) = crate::args::parse_with(typed, |_| {}) {
+            if let Err(UsageError(message)) = crate::args::parse(typed, |_| {}) {
                 prop_assert!(!message.is_empty() && !message.starts_with("error"), "{}", message);
                 prop_assert!(!message.contains("Usage:"), "{}", message);
             }

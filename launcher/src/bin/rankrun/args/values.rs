@@ -14,7 +14,7 @@ use rankrun::placement::MAX_RANKS;
 use super::UsageError;
 use super::mca;
 use super::mca::{Parameter, Parameters, Source};
-use super::peer::Peer;
+use super::peer::PeerLauncher;
 
 /// The name of a value that may also be typed as two words, `NAME VALUE`.
 pub(super) const ASSIGNMENT: &str = "NAME=VALUE";
@@ -85,11 +85,11 @@ pub(super) fn shell_words(text: &str) -> Result<Vec<String>, &'static str> {
 pub(super) struct Variables {
     pub(super) assigned: Vec<Assignment>,
     /// The names that `-env` sets for some programs only, or to different values.
-    uneven: Vec<OsString>,
-    /// The names in `uneven` that were looked up, each of which gets a notice.
-    missed: RefCell<BTreeSet<String>>,
+    per_program: Vec<OsString>,
+    /// The names in `per_program` that were looked up, each of which gets a notice.
+    ignored: RefCell<BTreeSet<String>>,
     pub(super) parameters: Parameters,
-    peer: OnceCell<Option<Peer>>,
+    peer: OnceCell<Option<PeerLauncher>>,
 }
 
 impl Variables {
@@ -116,7 +116,7 @@ impl Variables {
                 Some(first) if settings.all(|other| other == Some(first)) => {
                     variables.assigned.push(first.clone());
                 }
-                _ => variables.uneven.push(name.clone()),
+                _ => variables.per_program.push(name.clone()),
             }
         }
         let assigned = variables.assigned.iter();
@@ -131,22 +131,26 @@ impl Variables {
     /// A notice for each setting that was read for the whole job while a program has its own, and
     /// for each launcher parameter that was not read.
     pub(super) fn notices(self) -> Vec<String> {
-        let missed = self.missed.into_inner().into_iter().map(|name| {
+        let ignored = self.ignored.into_inner().into_iter().map(|name| {
             format!("-env {name} has no effect on rankrun, which takes one value for the whole job; use -genv")
         });
-        missed.chain(self.parameters.notices()).collect()
+        ignored.chain(self.parameters.notices()).collect()
     }
 
     /// The launcher that rankrun stands in for. The first call searches `PATH`.
-    pub(super) fn peer(&self) -> Option<&Peer> {
-        self.peer.get_or_init(Peer::find).as_ref()
+    pub(super) fn peer(&self) -> Option<&PeerLauncher> {
+        self.peer.get_or_init(PeerLauncher::find).as_ref()
     }
 
     /// A variable that is set and not empty.
     pub(super) fn get(&self, name: &str) -> Option<OsString> {
-        let uneven = self.uneven.iter().filter_map(|uneven| uneven.to_str());
-        let missed = uneven.filter(|uneven| *uneven == name || mca::are_synonyms(uneven, name));
-        self.missed.borrow_mut().extend(missed.map(String::from));
+        let per_program = self
+            .per_program
+            .iter()
+            .filter_map(|per_program| per_program.to_str());
+        let ignored = per_program
+            .filter(|per_program| *per_program == name || mca::are_synonyms(per_program, name));
+        self.ignored.borrow_mut().extend(ignored.map(String::from));
         if mca::name_in(name).is_some() {
             return Some(self.parameter(name)?.value.clone());
         }
@@ -182,7 +186,7 @@ impl Variables {
     }
 
     /// The flag's value if it was given, else that of the first of `names` that is set.
-    pub(super) fn unless<T, E: Display>(
+    pub(super) fn flag_or<T, E: Display>(
         &self,
         flag: Option<T>,
         names: &[&str],

@@ -7,7 +7,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use clap::{Arg, ArgAction};
+use clap::ArgAction;
 
 use super::UsageError;
 use super::table;
@@ -133,7 +133,7 @@ fn flag(
     };
     let mut value = match attached {
         Some(value) => Some(value.to_owned()),
-        None if needs_value(arg) => Some(next()?),
+        None if arg.get_action().takes_values() => Some(next()?),
         None => None,
     };
     if let Some(value) = &mut value
@@ -158,13 +158,6 @@ fn flag(
         (group, word),
         matches!(arg.get_action(), ArgAction::Append | ArgAction::Count),
     ))
-}
-
-fn needs_value(arg: &Arg) -> bool {
-    arg.get_action().takes_values()
-        && arg
-            .get_num_args()
-            .is_none_or(|range| range.min_values() > 0)
 }
 
 fn unknown(spelling: &str) -> UsageError {

@@ -16,7 +16,7 @@ use rankrun::{Controller, DRAIN_TIMEOUT, Event, Failure, Job, OWN_FAILURE, Sink,
 use tokio::sync::watch;
 
 use self::lines::JsonEvents;
-use crate::{complain, message};
+use crate::{message, print_message};
 
 /// How many bytes may be queued for writing.
 const BACKLOG: usize = 1 << 20;
@@ -117,7 +117,7 @@ impl EventFile {
         if is_stdout && error.kind() == io::ErrorKind::BrokenPipe {
             self.failure = Some(Failure::BrokenPipe(Stream::Stdout).code());
         } else if is_last {
-            complain(cannot_write(&self.path, error), 0);
+            print_message(cannot_write(&self.path, error), 0);
         } else {
             drop(Sink::stderr().write(message(cannot_write(&self.path, error))));
         }

@@ -4,22 +4,20 @@
 //! launch, and they get one grace period between them. What the script leaves running gets that
 //! period too.
 
-mod script;
-
 use std::ffi::OsString;
 use std::io;
 use std::time::Duration;
 
 use nix::sys::signal::Signal::{SIGINT, SIGTERM};
-use rankrun::os::{Clock, KeptScript, Leftovers};
-use rankrun::{Failure, Job, OWN_FAILURE, Pool, PoolBuilder};
+use rankrun::os::{Clock, KeptScript, Leftovers, PMIX_SERVER, ScriptNotice, ScriptSpec};
+use rankrun::{Failure, Job, OWN_FAILURE, POOL_VARIABLE, Pool, PoolBuilder};
 use tokio::io::AsyncReadExt;
 
-use crate::complain;
-use crate::signals::{Meaning, Signals, stop_self};
+use crate::print_message;
+use crate::signals::{SignalAction, Signals, stop_self};
 
-/// What `--pool` asks for, besides the hosts that the job has.
-pub(crate) struct Request {
+/// The script that `--pool` runs.
+pub(crate) struct PoolScript {
     pub(crate) command: Vec<OsString>,
     /// The script's extra variables, besides the pool's address.
     pub(crate) variables: Vec<(&'static str, OsString)>,
@@ -27,12 +25,19 @@ pub(crate) struct Request {
 
 /// Whether this process was started inside a pool, and so will need no proxy of its own.
 pub(crate) fn is_inside() -> bool {
-    std::env::var_os(rankrun::POOL_VARIABLE).is_some_and(|address| !address.is_empty())
+    std::env::var_os(POOL_VARIABLE).is_some_and(|address| !address.is_empty())
 }
 
 /// Runs the pool to its end. It forks, so no thread may have been started.
-pub(crate) fn run(job: &Job, request: &Request) -> io::Result<u8> {
-    let script = script::prepare(request)?;
+pub(crate) fn run(job: &Job, script: &PoolScript) -> io::Result<u8> {
+    // This forks the keeper. The script starts once it is given the pool's address.
+    let script = KeptScript::prepare(ScriptSpec {
+        command: &script.command,
+        variables: &script.variables,
+        start_variable: POOL_VARIABLE,
+        graceful: PMIX_SERVER,
+        notify: print_notice,
+    })?;
     rankrun::make_room_for_descriptors();
     let served = crate::runtime().and_then(|runtime| {
         runtime.block_on(async { serve(job, &script, Signals::block(job)?).await })
@@ -42,23 +47,40 @@ pub(crate) fn run(job: &Job, request: &Request) -> io::Result<u8> {
     served
 }
 
+fn print_notice(notice: ScriptNotice) {
+    match notice {
+        ScriptNotice::NotStarted(error) => print_message(error, 0),
+        ScriptNotice::Killed { names, was_waiting } => {
+            let why = match was_waiting {
+                true => "; --grace allows longer",
+                false => ", and nothing outlives a pool",
+            };
+            let names = names.join(", ");
+            print_message(
+                format_args!("killed {names}: left running by the script{why}"),
+                0,
+            )
+        }
+    };
+}
+
 async fn serve(job: &Job, script: &KeptScript, mut signals: Signals) -> io::Result<u8> {
     let mut builder = PoolBuilder::from(job);
-    builder.on_notice(|notice| _ = complain(notice, 0));
+    builder.on_notice(|notice| _ = print_message(notice, 0));
     let mut starting = std::pin::pin!(builder.start());
     let started = loop {
         tokio::select! {
             started = &mut starting => break started,
-            meaning = signals.next() => match meaning? {
-                Meaning::Terminate { signal, .. } => break Err(Failure::Signalled { signal: signal as i32, host: None }),
-                Meaning::Suspend => stop_self()?,
+            action = signals.next() => match action? {
+                SignalAction::Terminate { signal, .. } => break Err(Failure::Signalled { signal: signal as i32, host: None }),
+                SignalAction::Suspend => stop_self()?,
                 _ => {}
             },
         }
     };
     let mut pool = match started {
         Ok(pool) => pool,
-        Err(failure) => return Ok(complain(&failure, failure.code())),
+        Err(failure) => return Ok(print_message(&failure, failure.code())),
     };
     let end = async {
         script.start(&pool.listen()?)?;
@@ -91,8 +113,8 @@ async fn watch(
             .unwrap_or(OWN_FAILURE);
         tokio::select! {
             biased;
-            meaning = signals.next() => match meaning? {
-                Meaning::Terminate { signal, is_typed } => {
+            action = signals.next() => match action? {
+                SignalAction::Terminate { signal, is_from_terminal } => {
                     // Refuse new launches after Ctrl-C: a shell carries on when a command handles
                     // SIGINT. After other signals, a trap in the script may still need one.
                     if signal == SIGINT {
@@ -103,7 +125,7 @@ async fn watch(
                         pool.terminate(signal as i32).await;
                     }
                     // A terminal signals the script itself.
-                    if !is_typed && previous != Some(signal) {
+                    if !is_from_terminal && previous != Some(signal) {
                         script.signal(signal);
                     }
                     if awaits_leftovers {
@@ -111,27 +133,27 @@ async fn watch(
                     }
                     deadline.get_or_insert(clock.now().saturating_add(grace));
                 }
-                Meaning::Kill => return Ok(code_so_far),
-                Meaning::Suspend => {
+                SignalAction::Kill => return Ok(code_so_far),
+                SignalAction::Suspend => {
                     pool.suspend().await;
                     stop_self()?;
                 }
-                Meaning::Resume => pool.resume(),
-                Meaning::Forward(signal) => script.signal(signal),
+                SignalAction::Resume => pool.resume(),
+                SignalAction::Forward(signal) => script.signal(signal),
             },
             code = from_keeper.read_u8(), if status.is_none() || awaits_leftovers => {
                 if awaits_leftovers {
                     return Ok(code_so_far);
                 }
                 let Ok(code) = code else {
-                    return Ok(complain("ending the pool, because the keeper of its script was killed", OWN_FAILURE));
+                    return Ok(print_message("ending the pool, because the keeper of its script was killed", OWN_FAILURE));
                 };
                 status = Some(code);
                 pool.close();
                 let launches = pool.terminate(SIGTERM as i32).await;
                 if launches > 0 && ended_by.is_none() {
                     let plural = if launches == 1 { "" } else { "es" };
-                    complain(format_args!("ending {launches} launch{plural} that the script left behind; `wait` at its end lets them finish"), 0);
+                    print_message(format_args!("ending {launches} launch{plural} that the script left behind; `wait` at its end lets them finish"), 0);
                 }
                 deadline.get_or_insert(clock.now().saturating_add(grace));
             }

@@ -71,8 +71,8 @@ impl Flags {
         }
     }
 
-    /// Lets `--check` go without a program, by adding the empty name that the library takes for
-    /// none.
+    /// Lets `--check` go without a program, by adding an empty name, which the library reads as
+    /// "no program".
     pub(super) fn allow_missing_program(&self, sections: &mut [Section]) {
         let names_a_file = |(_, flag): &Word| flag.as_encoded_bytes().starts_with(b"--configfile");
         if let ([only], true) = (sections, self.check)
@@ -84,7 +84,7 @@ impl Flags {
     }
 
     pub(super) fn apply(&self, job: &mut Job, variables: &Variables) -> Result<(), UsageError> {
-        let after = variables.unless(
+        let after = variables.flag_or(
             self.stall_timeout,
             &["RANKRUN_STALL_TIMEOUT"],
             values::seconds,

@@ -123,6 +123,17 @@ fn under_nohup_a_hang_up_is_ignored() {
 }
 
 #[test]
+fn nohup_holds_for_a_launcher_whose_name_is_not_utf8() {
+    let bed = Testbed::local();
+    let rename = r"ln -s $(which rankrun) $'r\xe9'";
+    bed.sh(&format!(
+        r"{rename}; nohup ./$'r\xe9' -n 1 env --list-signal-handling true"
+    ))
+    .run()
+    .says(["HUP", "IGNORE"]);
+}
+
+#[test]
 fn user_signals_are_forwarded_and_the_job_goes_on() {
     let bed = Testbed::local();
     let job = trapping(&bed, "");

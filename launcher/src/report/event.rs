@@ -218,7 +218,7 @@ impl fmt::Display for Notice {
             }
             Self::OutputFilesHung(hosts) => write!(
                 f,
-                "dropped the rest of the output on {}, whose files were taking nothing",
+                "dropped the rest of the output on {}, where writes to the output files hung",
                 fold(hosts)
             ),
             Self::OutputDropped => {

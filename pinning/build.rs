@@ -1,8 +1,8 @@
 //! Links hwloc statically, so that one copied file runs on a host without it.
 //!
 //! Cargo searches its own output folders before the system's, so the `-lhwloc` that hwlocality
-//! asks for finds the archive written here. In this copy three of hwloc's imports lead to
-//! `src/host/ffi.rs`, which keeps udev, libm and the plugins out without touching the environment.
+//! asks for finds the archive written here. In this copy, hwloc's calls to `getenv`, `udev_new` and
+//! `modff` go to the replacements in `src/host/ffi.rs`, so that it loads no plugin, libudev or libm.
 
 use std::{env, fs, path::Path, process::Command};
 
@@ -21,7 +21,7 @@ fn main() {
         .arg("--redefine-sym=getenv=rankrun_hwloc_getenv")
         .arg("--redefine-sym=udev_new=rankrun_hwloc_udev_new")
         .arg("--redefine-sym=modff=rankrun_hwloc_modff")
-        // Without a udev context hwloc calls no other udev function.
+        // `udev_new` returns null, so hwloc calls no other udev function, and they may stay undefined.
         .args(["--wildcard", "--weaken-symbol=udev_device_*"])
         .arg("--weaken-symbol=udev_unref")
         .arg(&archive)
@@ -29,9 +29,10 @@ fn main() {
         .status()
         .expect("objcopy, from binutils");
     assert!(status.success(), "objcopy failed on {}", archive.display());
-    // hwlocality asks for `-ludev` too. The real one would tie the binary to this machine's glibc.
+    // An empty archive satisfies hwlocality's `-ludev`. The real library would tie the binary to
+    // the build machine's glibc.
     fs::write(Path::new(&out).join("libudev.a"), "!<arch>\n").expect("OUT_DIR is writable");
-    // zig's linker takes nothing but a `.so` for a `-l`, so these point it at the archives.
+    // zig's linker resolves `-l` only to a `.so`, so these linker scripts redirect it to the archives.
     for name in ["libhwloc", "libudev"] {
         let script = Path::new(&out).join(format!("{name}.so"));
         fs::write(script, format!("INPUT({name}.a)\n")).expect("OUT_DIR is writable");

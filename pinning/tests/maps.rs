@@ -1,11 +1,13 @@
-//! Each options against the map that its own launcher gives, and the cases that differ on purpose.
+//! The planner on described machines: the CPUs that each launcher's options give, the options that
+//! are refused, and the limits that cgroups set.
 
 use rankrun_pinning::{BindOptions, CpuSet, HostPlan, HostResources, Limiter, Limits, plan, slots};
 
 /// Core k holds CPUs k and k+8.
 const TWO_SOCKETS: &str = "package:2 numa:1 l3:1 core:4 pu:2(indexes=2*8:1*2)";
 
-/// `settings` are words such as `bind-to=core` and `I_MPI_PIN=0`.
+/// Plans `ranks` ranks. `settings` are flags and variables between spaces, such as
+/// `bind-to=core I_MPI_PIN=0`.
 fn plan_on(machine: &str, settings: &str, ranks: u32) -> Result<HostPlan, String> {
     let get = |name: &str| {
         let mut words = settings.split(' ').filter_map(|word| word.split_once('='));
@@ -27,13 +29,14 @@ fn plan_on(machine: &str, settings: &str, ranks: u32) -> Result<HostPlan, String
     plan(&request, &host, &Vec::from_iter(0..ranks), &get).map_err(|e| e.to_string())
 }
 
+/// Each rank's CPUs, or `-` for an unbound rank.
 fn masks(plan: &HostPlan) -> String {
     let mask = |cpus: &Option<CpuSet>| cpus.as_ref().map_or("-".into(), CpuSet::to_string);
     Vec::from_iter(plan.ranks.iter().map(|rank| mask(&rank.cpus))).join(" ")
 }
 
 #[test]
-fn options_give_their_launchers_maps() {
+fn the_options_of_each_launcher_bind_ranks_to_the_expected_cpus() {
     let pairs = "0-1,8-9 2-3,10-11 4-5,12-13 6-7,14-15";
     let (packed, bunched) = ("0,8 1,9 2,10 3,11", "0,8 1,9 4,12 5,13");
     let (blocks, turns) = (
@@ -115,7 +118,7 @@ fn options_give_their_launchers_maps() {
 }
 
 #[test]
-fn what_cannot_be_obeyed_is_refused_with_its_cause() {
+fn an_impossible_binding_is_refused_with_its_cause() {
     for (settings, cause) in [
         (
             "bind-to=user:0,99",
@@ -135,7 +138,7 @@ fn what_cannot_be_obeyed_is_refused_with_its_cause() {
 }
 
 #[test]
-fn the_default_count_leaves_no_core_idle() {
+fn the_default_number_of_ranks_leaves_no_core_idle() {
     for (bind_to, map_by, expected) in [
         (None, Some("hwthread"), 16),
         (Some("hwthread"), None, 16),
@@ -156,7 +159,7 @@ fn the_default_count_leaves_no_core_idle() {
 }
 
 #[test]
-fn local_memory_follows_the_cpus() {
+fn mem_bind_local_binds_a_rank_to_the_numa_node_of_its_cpus() {
     let plan = plan_on(TWO_SOCKETS, "mem-bind=local", 2).unwrap();
     let nodes = plan
         .ranks
@@ -166,7 +169,7 @@ fn local_memory_follows_the_cpus() {
 }
 
 #[test]
-fn hardware_threads_do_not_pass_for_cores() {
+fn ranks_on_sibling_hardware_threads_count_as_oversubscription() {
     let plan = plan_on("package:2 numa:1 core:32 pu:2", "allow=0-63", 64).unwrap();
     let line = plan.oversubscription.unwrap().to_string();
     assert!(
@@ -175,10 +178,41 @@ fn hardware_threads_do_not_pass_for_cores() {
     );
 }
 
+/// A directory that stands for `/`, with these files.
+fn root_with(files: &[(&str, impl AsRef<[u8]>)]) -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    for (path, text) in files {
+        let path = root.path().join(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    }
+    root
+}
+
+#[test]
+fn a_containers_v1_quota_is_found_despite_escaped_and_malformed_mount_lines() {
+    let mounts = b"1 0 0:1 / /mnt/\xff rw - ext4 /dev/sda rw\n\
+        malformed - cgroup\n\
+        2 0 0:2 / /unified rw - cgroup2 cgroup2 rw\n\
+        3 0 0:3 / /cpuset rw - cgroup cgroup rw,cpuset\n\
+        4 0 0:4 /my\\040box /cpu\\040time rw shared:7 - cgroup cgroup rw,cpu,cpuacct\n";
+    let root = root_with(&[
+        ("proc/self/mountinfo", &mounts[..]),
+        (
+            "proc/self/cgroup",
+            b"3:cpuset:/\xff\n2:cpu,cpuacct:/my box/a:b\n0::/\n",
+        ),
+        ("unified/cpu.max", b"100000 100000\n"),
+        ("cpu time/a:b/cpu.cfs_quota_us", b"250000\n"),
+        ("cpu time/a:b/cpu.cfs_period_us", b"100000\n"),
+    ]);
+    let quota = Limits::read(root.path(), CpuSet::default()).quota.unwrap();
+    assert_eq!((quota.cpus, &*quota.cgroup), (2.5, "/my box/a:b"));
+}
+
 #[test]
 fn limits_come_from_the_ancestors_of_a_v2_cgroup() {
-    let root = tempfile::tempdir().unwrap();
-    for (path, text) in [
+    let root = root_with(&[
         ("proc/self/cgroup", "0::/jobs/7/task\n"),
         (
             "proc/self/mountinfo",
@@ -190,11 +224,7 @@ fn limits_come_from_the_ancestors_of_a_v2_cgroup() {
         ("sys/fs/cgroup/jobs/7/cpu.max", "max 100000\n"),
         ("sys/fs/cgroup/jobs/7/cpuset.cpus.effective", "0-7\n"),
         ("sys/fs/cgroup/jobs/7/task/cpuset.cpus.effective", "0-7\n"),
-    ] {
-        let path = root.path().join(path);
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(path, text).unwrap();
-    }
+    ]);
     let read = |cpus: &str| Limits::read(root.path(), cpus.parse().unwrap());
     assert_eq!(read("0-7").limiter, Some(Limiter::Cpuset("/jobs/7".into())));
     assert_eq!(read("0-3").limiter, Some(Limiter::Affinity));

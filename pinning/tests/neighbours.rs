@@ -1,11 +1,12 @@
-//! Plans on a host where other launches are bound.
+//! The planner on a host where the user's other launches are already bound to some CPUs.
 
 use rankrun_pinning::{
     BindOptions, BindRequest, CpuSet, HostResources, Layout, Level, Policy, plan_and_claim,
     plan_beside,
 };
 
-/// The ranks' masks, and then the oversubscription line. `taken` has a list of CPUs for each other launch.
+/// Plans `ranks` ranks, and returns their CPUs, followed by `/` and the oversubscription notice if
+/// there is one. `taken` has the CPUs of each other launch, between spaces.
 fn beside(machine: &str, (bind_to, map_by): (&str, &str), ranks: u32, taken: &str) -> String {
     let given = |value: &str| (!value.is_empty()).then(|| value.to_owned());
     let options = BindOptions {
@@ -52,7 +53,7 @@ fn a_core_is_taken_if_any_of_its_threads_is() {
 }
 
 #[test]
-fn with_too_few_free_cores_the_least_used_are_shared_and_the_line_says_so() {
+fn with_too_few_free_cores_the_least_used_are_shared_with_a_notice() {
     for (binding, ranks, taken, expected) in [
         (
             ("core", ""),

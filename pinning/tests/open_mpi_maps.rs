@@ -1,6 +1,7 @@
-//! The planner against the CPUs that Open MPI 4, Open MPI 5 and Hydra gave their ranks.
+//! Compares the planner with the CPUs that Open MPI 4, Open MPI 5 and Hydra gave their ranks, as
+//! recorded in `open_mpi_maps.txt`.
 //!
-//! Each rank's host is taken from the recording. The black-box tests check the hosts.
+//! Each rank's host is taken from the recording. The black-box tests check the placement on hosts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,9 +12,10 @@ const MACHINES: [(&str, &str); 2] = [
     ("B", "package:2 numa:1 l3:1 core:4 pu:2"),
 ];
 
-struct StandingIn(Option<Peer>);
+/// An empty environment, in which rankrun imitates this launcher.
+struct Imitating(Option<Peer>);
 
-impl Context for StandingIn {
+impl Context for Imitating {
     fn variable(&self, _: &str) -> Option<String> {
         None
     }
@@ -57,8 +59,8 @@ fn planned(request: &BindRequest, machine: &HostResources, recorded: &str) -> St
 }
 
 #[test]
-fn a_binding_is_the_replaced_launchers_and_otherwise_what_open_mpi_4_and_5_agree_on() {
-    let with_caches = request("--bind-to l3cache", &StandingIn(None));
+fn bindings_match_the_imitated_launcher_or_else_what_open_mpi_4_and_5_agree_on() {
+    let with_caches = request("--bind-to l3cache", &Imitating(None));
     let machines =
         MACHINES.map(|(name, it)| (name, HostResources::described(it, &with_caches).unwrap()));
     let machines = BTreeMap::from(machines);
@@ -79,7 +81,7 @@ fn a_binding_is_the_replaced_launchers_and_otherwise_what_open_mpi_4_and_5_agree
                 "=" => four,
                 own => own,
             };
-            let request = request(flags, &StandingIn(peer));
+            let request = request(flags, &Imitating(peer));
             let found = planned(&request, &machines[&flags[..1]], recorded);
             compared += 1;
             if found != recorded {
@@ -92,7 +94,7 @@ fn a_binding_is_the_replaced_launchers_and_otherwise_what_open_mpi_4_and_5_agree
 }
 
 #[test]
-fn the_replaced_launcher_is_not_looked_up_where_all_launchers_agree() {
+fn the_launcher_to_imitate_is_not_looked_up_where_all_launchers_agree() {
     struct NoLookUp;
     impl Context for NoLookUp {
         fn variable(&self, _: &str) -> Option<String> {

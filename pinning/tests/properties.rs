@@ -1,4 +1,4 @@
-//! What holds for any machine, mask and number of ranks.
+//! Properties of the planner that hold for any machine, affinity mask and number of ranks.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -16,7 +16,7 @@ const BINDINGS: [&str; 8] = [
 ];
 const MAPPINGS: [&str; 6] = ["slot", "socket", "numa", "core", "hwthread", "ppr:2:numa"];
 
-/// A machine, cut down by a mask that is not empty.
+/// A machine of which either all CPUs are usable, or a random, non-empty subset.
 fn hosts() -> impl Strategy<Value = HostResources> {
     let shape = (1..4u32, 1..4u32, 1..6u32, 1..4u32);
     (shape, any::<[u64; 3]>(), any::<bool>()).prop_map(
@@ -32,6 +32,7 @@ fn hosts() -> impl Strategy<Value = HostResources> {
     )
 }
 
+/// The CPUs that each rank may run on. An unbound rank has all usable ones.
 fn masks(request: &BindRequest, host: &HostResources, ranks: usize) -> Vec<CpuSet> {
     let plan = plan(request, host, &Vec::from_iter(0..ranks as u32), &|_| None).unwrap();
     assert_eq!(plan.ranks.len(), ranks);
@@ -41,6 +42,7 @@ fn masks(request: &BindRequest, host: &HostResources, ranks: usize) -> Vec<CpuSe
         .collect()
 }
 
+/// How many cores hold any of `cpus`.
 fn cores(host: &HostResources, cpus: &CpuSet) -> usize {
     let cores = Level::Core.objects(&host.machine.threads);
     cores
@@ -68,7 +70,7 @@ proptest! {
     })]
 
     #[test]
-    fn plans_stay_inside_the_usable_cpus_and_repeat(host in hosts(), ranks in 1..80usize, bind in 0..8usize, map in 0..6usize) {
+    fn plans_stay_inside_the_usable_cpus_and_are_deterministic(host in hosts(), ranks in 1..80usize, bind in 0..8usize, map in 0..6usize) {
         let request = request(BINDINGS[bind], MAPPINGS[map]);
         let found = masks(&request, &host, ranks);
         prop_assert!(found.iter().all(|mask| !mask.is_empty() && mask.without(&host.limits.cpus).is_empty()));
@@ -76,7 +78,7 @@ proptest! {
     }
 
     #[test]
-    fn the_default_covers_the_cpus_once_and_shortchanges_no_rank(host in hosts(), seed in 0..999usize) {
+    fn the_default_uses_each_cpu_once_and_gives_each_rank_its_share_of_cores(host in hosts(), seed in 0..999usize) {
         let usable = &host.limits.cpus;
         let ranks = 1 + seed % usable.len();
         let found = masks(&request("", "slot"), &host, ranks);

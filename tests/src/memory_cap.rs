@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use procfs_core::{FromRead, ProcessCGroups};
+
 use crate::require;
 
 /// A memory cgroup inside this process's own, so that the limits on the tests still hold.
@@ -12,11 +14,11 @@ pub struct MemoryCap(PathBuf);
 impl MemoryCap {
     /// It is `None` if the test must be skipped.
     pub fn new(mebibytes: u32) -> Option<Self> {
-        let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let v1 = own
-            .lines()
-            .find_map(|line| Some(format!("memory{}", line.split_once(":memory:")?.1)));
-        let parent = v1.or_else(|| Some(own.split_once("0::/")?.1.trim().into()));
+        // Not rankrun's own look-up of cgroups, which is what the callers test.
+        let own = ProcessCGroups::from_file("/proc/self/cgroup").map_or(Vec::new(), |all| all.0);
+        let v1 = own.iter().find(|cgroup| cgroup.controllers == ["memory"]);
+        let parent = v1.or(own.iter().find(|cgroup| cgroup.controllers.is_empty()));
+        let parent = parent.map(|cgroup| cgroup.controllers.concat() + &cgroup.pathname);
         let folder = tempfile::Builder::new()
             .prefix("rankrun-test-")
             .tempdir_in(format!("/sys/fs/cgroup/{}", parent.unwrap_or_default()));

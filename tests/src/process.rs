@@ -9,6 +9,8 @@ use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 
 /// A process that was alive when it was listed.
 #[derive(Clone, Debug)]
@@ -31,12 +33,12 @@ impl Process {
 
     /// The process with this id, unless it has ended.
     pub fn find(pid: u32) -> Option<Self> {
-        let stat = stat(pid).filter(|stat| !matches!(&*stat[0], "Z" | "X"))?;
+        let stat = stat(pid).filter(|stat| !matches!(stat.state, 'Z' | 'X'))?;
         let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
         let command = String::from_utf8_lossy(&command).replace('\0', " ");
         Some(Self {
             pid,
-            parent: stat[1].parse().ok()?,
+            parent: stat.ppid.cast_unsigned(),
             command: command.trim_end().into(),
             namespace: fs::read_link(format!("/proc/{pid}/ns/pid")).ok(),
         })
@@ -49,7 +51,7 @@ impl Process {
 
     /// Whether a signal has stopped it.
     pub fn is_stopped(&self) -> bool {
-        stat(self.pid).is_some_and(|stat| stat[0] == "T")
+        stat(self.pid).is_some_and(|stat| stat.state == 'T')
     }
 
     /// The most memory that it has had resident, in KiB.
@@ -75,7 +77,8 @@ impl Process {
         self.number("limits", "Max file locks")
     }
 
-    /// The number after `label` in one of its files in `/proc`.
+    /// The number after `label` in one of its files in `/proc`. Tests poll this for every process
+    /// of the machine, and procfs-core would parse each whole file.
     fn number(&self, file: &str, label: &str) -> Option<u64> {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.pid)).ok()?;
         let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
@@ -83,10 +86,6 @@ impl Process {
     }
 }
 
-/// The fields of `stat` from the state on.
-fn stat(pid: u32) -> Option<Vec<String>> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let (_, fields) = stat.rsplit_once(") ")?;
-    Some(fields.split(' ').take(2).map(String::from).collect())
+fn stat(pid: u32) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }

@@ -135,8 +135,7 @@ impl<'a> Numbering<'a> {
 
     fn device(&self, name: String, card: usize, tile: Option<u32>) -> Device {
         let gpu = self.cards[card];
-        let sockets = (Level::Socket.objects(&self.host.machine.threads))
-            .filter(|socket| socket.iter().any(|thread| gpu.near.contains(thread.cpu())));
+        let sockets = Level::Socket.objects_overlapping(&self.host.machine.threads, &gpu.near);
         let fault = gpu.fault.clone().map(|fault| GpuError::Faulty {
             name: match gpu.address.as_str() {
                 "" => name.clone(),

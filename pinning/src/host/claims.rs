@@ -77,6 +77,8 @@ pub(super) fn random() -> u64 {
 /// The CPUs of each claim of this user, except those of `launch` itself and of the launches in
 /// whose ranks this process runs: a nested launch is meant to use its rank's CPUs.
 pub(super) fn others(launch: &str) -> Vec<CpuSet> {
+    // procfs-core rejects the whole table if any user's socket has a newline or a byte that is not
+    // UTF-8 in its name.
     let mut listing = Vec::with_capacity(64 << 10);
     let listed = File::open("/proc/net/unix")
         .and_then(|file| file.take(MAX_LISTING_BYTES).read_to_end(&mut listing));

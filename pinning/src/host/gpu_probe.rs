@@ -33,6 +33,14 @@ enum OpenError {
     RenderNode(PathBuf, io::Error),
 }
 
+/// The GPUs that this process can reach, whether or not they work. Having none is not an error.
+pub fn gpus_here() -> Result<Vec<Gpu>, Error> {
+    match reachable() {
+        Err(Error::Gpu(GpuError::NonePresent)) => Ok(Vec::new()),
+        gpus => gpus,
+    }
+}
+
 /// The GPUs of one vendor that this process can open, in the order of that vendor's runtime.
 pub(super) fn reachable() -> Result<Vec<Gpu>, Error> {
     static PROBER: Prober = Prober::new();

@@ -10,19 +10,30 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::model::{CpuSet, Limiter, Limits, Quota};
+use procfs_core::{FromBufRead, ProcessCGroup, ProcessCGroups, process::MountInfo};
+
+use crate::model::{CpuSet, Error, Limiter, Limits, Quota};
+
+/// The CPUs that this process may run on.
+pub fn usable_cpus() -> Result<CpuSet, Error> {
+    super::ffi::affinity().map_err(|error| Error::Affinity(error.to_string()))
+}
+
+/// The names and folders of this process's cgroup for `controller` and of its visible ancestors,
+/// nearest first.
+pub fn cgroups(controller: &str) -> Vec<(String, PathBuf)> {
+    Cgroups::read(Path::new("/")).ancestry(controller)
+}
 
 impl Limits {
     /// Reads the limits of this process from `/proc` and `/sys` under `root`.
     pub fn read(root: &Path, affinity: CpuSet) -> Self {
-        let memberships = read(&root.join("proc/self/cgroup")).unwrap_or_default();
-        let mounts = read(&root.join("proc/self/mountinfo")).unwrap_or_default();
-        let cgroup_ancestry = |controller| cgroup_ancestry(root, &memberships, &mounts, controller);
-
+        let cgroups = Cgroups::read(root);
         let online = read_set(&root.join("sys/devices/system/cpu/online"));
         let limiter = online.is_some_and(|online| online != affinity).then(|| {
             // A child inherits its parent's cpuset, so the highest cgroup with this one set it.
-            let cpusets = cgroup_ancestry("cpuset")
+            let cpusets = cgroups
+                .ancestry("cpuset")
                 .into_iter()
                 .filter_map(|(name, folder)| {
                     let files = [
@@ -38,7 +49,7 @@ impl Limits {
             let setter = cpusets.take_while(|(_, cpus)| *cpus == affinity).last();
             setter.map_or(Limiter::Affinity, |(name, _)| Limiter::Cpuset(name))
         });
-        let quota = (cgroup_ancestry("cpu").into_iter())
+        let quota = (cgroups.ancestry("cpu").into_iter())
             .filter_map(|(cgroup, folder)| {
                 Some(Quota {
                     cpus: quota(&folder)?,
@@ -54,54 +65,58 @@ impl Limits {
     }
 }
 
-/// The names and folders of this process's cgroup and its visible ancestors, nearest first.
-pub(super) fn cgroup_ancestry(
-    root: &Path,
-    memberships: &str,
-    mounts: &str,
-    controller: &str,
-) -> Vec<(String, PathBuf)> {
-    let lists = |list: &str| list.split(',').any(|name| name == controller);
-    let memberships = memberships
-        .lines()
-        .filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    // On a hybrid system a controller is in a v1 hierarchy if one lists it, and otherwise in v2.
-    let v1 = memberships
-        .clone()
-        .find(|(controllers, _)| lists(controllers));
-    let v2 = || {
-        memberships
-            .clone()
-            .find(|(controllers, _)| controllers.is_empty())
-    };
-    let Some((_, cgroup)) = v1.or_else(v2) else {
-        return Vec::new();
-    };
-
-    let below = |line: &str| {
-        let (mount, filesystem) = line.split_once(" - ")?;
-        let mut filesystem = filesystem.split(' ');
-        let wanted = match filesystem.next()? {
-            "cgroup" => v1.is_some() && lists(filesystem.nth(1)?),
-            kind => v1.is_none() && kind == "cgroup2",
-        };
-        let mut fields = wanted.then_some(mount)?.split(' ').skip(3).map(unescape);
-        // A container mounts its own cgroup, not the hierarchy's top.
-        let (top, mount_point) = (fields.next()?, fields.next()?);
-        let mount_point = root.join(mount_point.trim_start_matches('/'));
-        let visible = Path::new(cgroup).ancestors().map_while(|name| {
-            let folder = mount_point.join(name.strip_prefix(&top).ok()?);
-            Some((name.display().to_string(), folder))
-        });
-        Some(visible.collect::<Vec<_>>())
-    };
-    mounts
-        .lines()
-        .filter_map(below)
-        .max_by_key(Vec::len)
-        .unwrap_or_default()
+/// The cgroups that this process is in, and where their hierarchies are mounted.
+struct Cgroups<'a> {
+    root: &'a Path,
+    memberships: Vec<ProcessCGroup>,
+    mounts: Vec<MountInfo>,
 }
 
+impl<'a> Cgroups<'a> {
+    fn read(root: &'a Path) -> Self {
+        let text = |file| read(&root.join("proc/self").join(file)).unwrap_or_default();
+        let memberships = ProcessCGroups::from_buf_read(text("cgroup").as_bytes());
+        // A host may have thousands of mounts, so only the cgroups' lines are parsed.
+        let mounts = (text("mountinfo").lines())
+            .filter(|line| line.contains(" - cgroup"))
+            .filter_map(|line| MountInfo::from_line(line).ok())
+            .collect();
+        Self {
+            root,
+            memberships: memberships.map(|all| all.0).unwrap_or_default(),
+            mounts,
+        }
+    }
+
+    /// See [`cgroups`].
+    fn ancestry(&self, controller: &str) -> Vec<(String, PathBuf)> {
+        // On a hybrid system a controller is in a v1 hierarchy if one lists it, and otherwise in v2.
+        let memberships = || self.memberships.iter();
+        let v1 = memberships().find(|it| it.controllers.iter().any(|name| name == controller));
+        let v2 = || memberships().find(|it| it.controllers.is_empty());
+        let Some(cgroup) = v1.or_else(v2) else {
+            return Vec::new();
+        };
+        let is_its_hierarchy = |mount: &&MountInfo| match v1 {
+            Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key(controller),
+            None => mount.fs_type == "cgroup2",
+        };
+        let visible_in = |mount: &MountInfo| {
+            // A container mounts its own cgroup, not the hierarchy's top.
+            let top = unescape(&mount.root);
+            let mount_point = unescape(&mount.mount_point.to_string_lossy());
+            let mount_point = self.root.join(mount_point.trim_start_matches('/'));
+            Vec::from_iter(Path::new(&cgroup.pathname).ancestors().map_while(|name| {
+                let folder = mount_point.join(name.strip_prefix(&top).ok()?);
+                Some((name.display().to_string(), folder))
+            }))
+        };
+        let visible = self.mounts.iter().filter(is_its_hierarchy).map(visible_in);
+        visible.max_by_key(Vec::len).unwrap_or_default()
+    }
+}
+
+/// procfs-core leaves the kernel's octal escapes in the paths of `mountinfo`.
 fn unescape(field: &str) -> String {
     field.replace("\\040", " ").replace("\\134", "\\")
 }

@@ -8,7 +8,6 @@ mod ffi;
 mod gpu_probe;
 mod gpu_timeout;
 mod hwloc;
-mod inventory;
 mod limits;
 
 use std::{
@@ -20,9 +19,9 @@ use std::{
 
 pub use self::{
     claims::CpuClaim,
-    gpu_probe::GPU_PROBE_TIMEOUT,
+    gpu_probe::{GPU_PROBE_TIMEOUT, gpus_here},
     hwloc::topology_xml,
-    inventory::{cgroups, gpus_here, usable_cpus},
+    limits::{cgroups, usable_cpus},
 };
 use crate::model::{
     BindRequest, CpuSet, Env, Error, HostResources, Level, Limiter, Limits, Machine, Policy, Thread,
@@ -145,9 +144,8 @@ pub fn plan_and_claim(
     loop {
         let claim = claim(&plan);
         let mut taken = claims::others(launch);
-        let cores = Level::Core.objects(&host.machine.threads);
         let own = neighbours::bound_cpus(&plan);
-        let own = cores.filter(|core| core.iter().any(|thread| own.contains(thread.cpu())));
+        let own = Level::Core.objects_overlapping(&host.machine.threads, &own);
         let unforeseen = own.flatten().collect::<CpuSet>().without(&known);
         if attempts == MAX_ATTEMPTS || !taken.iter().any(|cpus| cpus.intersects(&unforeseen)) {
             return Ok((plan, claim));
@@ -248,7 +246,7 @@ fn limits_here() -> Result<Limits, Error> {
     const KEPT_FOR: Duration = Duration::from_secs(1);
     static LAST: Mutex<Option<(Instant, Limits)>> = Mutex::new(None);
 
-    let affinity = inventory::usable_cpus()?;
+    let affinity = usable_cpus()?;
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
     last.take_if(|(read, limits)| read.elapsed() > KEPT_FOR || limits.cpus != affinity);
     let read = || (Instant::now(), Limits::read(Path::new("/"), affinity));

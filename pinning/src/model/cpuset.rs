@@ -78,7 +78,7 @@ impl CpuSet {
     }
 
     /// Reads a hexadecimal mask, with or without `0x`.
-    pub fn from_mask(text: &str) -> Result<Self, ParseSetError> {
+    pub(crate) fn from_mask(text: &str) -> Result<Self, ParseSetError> {
         let text = text.trim();
         let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
         let digits = digits.unwrap_or(text).as_bytes();

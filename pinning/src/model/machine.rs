@@ -55,6 +55,19 @@ impl Level {
             (a, b) => a == b,
         })
     }
+
+    /// The [`objects`](Self::objects) that hold any of `cpus`.
+    pub(crate) fn objects_overlapping<'a>(
+        self,
+        threads: &'a [Thread],
+        cpus: &CpuSet,
+    ) -> impl Iterator<Item = &'a [Thread]> {
+        self.objects(threads).filter(|object| cpus.overlaps(object))
+    }
+
+    pub(crate) fn is_cache(self) -> bool {
+        (Self::L1..=Self::L3).contains(&self)
+    }
 }
 
 impl<'a> FromIterator<&'a Thread> for CpuSet {
@@ -63,10 +76,15 @@ impl<'a> FromIterator<&'a Thread> for CpuSet {
     }
 }
 
-impl Machine {
-    /// The threads of `cpus`, in logical order.
-    pub(crate) fn within(&self, cpus: &CpuSet) -> Vec<Thread> {
-        let inside = |thread: &&Thread| cpus.contains(thread.cpu());
-        self.threads.iter().filter(inside).copied().collect()
+impl CpuSet {
+    /// Whether any of `threads` is a member.
+    pub(crate) fn overlaps(&self, threads: &[Thread]) -> bool {
+        threads.iter().any(|thread| self.contains(thread.cpu()))
+    }
+
+    /// Those of `threads` that are members, in the same order.
+    pub(crate) fn select(&self, threads: &[Thread]) -> Vec<Thread> {
+        let is_member = |thread: &&Thread| self.contains(thread.cpu());
+        threads.iter().filter(is_member).copied().collect()
     }
 }

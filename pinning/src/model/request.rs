@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, GpuBind, GpuFile, Level, Place, Policy, RankOrder, Span};
+use super::{CpuSet, GpuBind, GpuFile, Place, Policy, RankOrder, Span};
 
 /// What a job asks of one host. The default asks for the default binding and nothing else.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -109,11 +109,10 @@ impl BindRequest {
         let Policy::Layout(layout) = &self.policy else {
             return false;
         };
-        let is_cache = |level| (Level::L1..=Level::L3).contains(&level);
-        is_cache(layout.bind.level)
-            || is_cache(layout.map.level)
+        layout.bind.level.is_cache()
+            || layout.map.level.is_cache()
             || layout.rotation.is_some()
-            || matches!(layout.order, RankOrder::Round(level) if is_cache(level))
+            || matches!(layout.order, RankOrder::Round(level) if level.is_cache())
     }
 
     pub(crate) fn origin(&self) -> String {

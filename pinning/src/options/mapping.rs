@@ -9,6 +9,8 @@ use super::peers::{Binding, Peer, Ranking};
 use super::{BindOptionsError, Choice, RankBy, Resolved, Setting, Source, rankfile};
 use crate::model::{Level, Place, Policy, Span, parse_list};
 
+/// The flag, or else the variable or parameter, behind each setting of Hydra and Open MPI.
+#[derive(Default)]
 pub(super) struct MappingSettings {
     pub(super) bind: Option<Setting>,
     pub(super) map: Option<Setting>,

@@ -323,9 +323,8 @@ impl BindOptions {
             .or(parameters.rankfile),
             rankfile_path: self.rankfile.clone(),
             width: width.or(parameters.width),
-            physical_slots: parameters.physical_slots,
-            device: parameters.device,
             few_ranks: self.ranks.is_some_and(|ranks| ranks <= 2),
+            ..parameters
         };
 
         let choices = [

@@ -5,28 +5,15 @@
 
 use std::cmp::Reverse;
 
+use super::mapping::MappingSettings;
 use super::{BindOptionsError, Context, Resolved, Setting, intel::switch};
 use crate::model::{Level, Memory, Span};
 
-/// The parameters that a flag can override.
-pub(super) struct Parameters {
-    pub(super) bind: Option<Setting>,
-    pub(super) map: Option<Setting>,
-    pub(super) rank: Option<Setting>,
-    pub(super) cpu_set: Option<Setting>,
-    pub(super) width: Option<Setting>,
-    pub(super) rankfile: Option<Setting>,
-    /// A rank file's slots are the kernel's CPU numbers.
-    pub(super) physical_slots: bool,
-    /// The device of `--map-by dist`.
-    pub(super) device: Option<Setting>,
-}
-
-/// Applies to `out` the parameters that stand alone, and returns the others.
+/// Applies to `out` the parameters that stand alone, and returns those that a flag can override.
 pub(super) fn read(
     context: &dyn Context,
     out: &mut Resolved,
-) -> Result<Parameters, BindOptionsError> {
+) -> Result<MappingSettings, BindOptionsError> {
     let get = |name: &str| Setting::look_up(&format!("OMPI_MCA_{name}"), context);
     // Open MPI's counts are 0 where they are not set.
     let count = |name| get(name).filter(|count| count.value != "0");
@@ -78,7 +65,7 @@ pub(super) fn read(
     ];
     let [hydra_bind, hydra_map] =
         ["HYDRA_BINDING", "HYDRA_MAPPING"].map(|name| Setting::look_up(name, context));
-    Ok(Parameters {
+    Ok(MappingSettings {
         bind: strongest([hydra_bind].into_iter().chain(binds), out),
         map: strongest([hydra_map].into_iter().chain(maps), out),
         rank: get("rmaps_base_ranking_policy"),
@@ -87,6 +74,7 @@ pub(super) fn read(
         rankfile: get("rmaps_rank_file_path"),
         physical_slots: is_on("rmaps_rank_file_physical")?,
         device: get("rmaps_dist_device"),
+        ..MappingSettings::default()
     })
 }
 

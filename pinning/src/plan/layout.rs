@@ -22,8 +22,7 @@ pub(super) fn check_levels(
     threads: &[Thread],
 ) -> Result<(), Error> {
     for level in [layout.bind.level, layout.map.level] {
-        if (Level::L1..=Level::L3).contains(&level) && threads.iter().all(|t| t.id(level).is_none())
-        {
+        if level.is_cache() && threads.iter().all(|t| t.id(level).is_none()) {
             return Err(Error::NoSuchLevel {
                 origin: request.origin(),
                 level,
@@ -35,7 +34,7 @@ pub(super) fn check_levels(
 
 /// The threads of the NUMA nodes next to a device, then the rest of their sockets, then all others.
 pub(super) fn nearest_first(threads: &[Thread], near: &CpuSet) -> Vec<Thread> {
-    let is_far = |object: &&[Thread]| !object.iter().any(|thread| near.contains(thread.cpu()));
+    let is_far = |object: &&[Thread]| !near.overlaps(object);
     let mut sockets: Vec<_> = Level::Socket.objects(threads).collect();
     sockets.sort_by_key(is_far);
     let mut nodes: Vec<_> = sockets

@@ -33,7 +33,7 @@ pub(super) fn policy(
     let (mode, nodes) = match memory {
         Memory::FirstTouch => (MemoryMode::Local, CpuSet::default()),
         Memory::Local => {
-            let threads = machine.within(cpus);
+            let threads = cpus.select(&machine.threads);
             let nodes: CpuSet = threads.iter().filter_map(|t| t.id(Level::Numa)).collect();
             match nodes.and(&machine.nodes) {
                 // These CPUs have no usable memory of their own, so the kernel picks the nearest.

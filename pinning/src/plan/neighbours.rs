@@ -39,10 +39,7 @@ pub fn plan_beside(
     taken: &[CpuSet],
 ) -> Result<HostPlan, Error> {
     let threads = &host.machine.threads;
-    let load = |object: &[Thread]| {
-        let meets = |cpus: &&CpuSet| object.iter().any(|thread| cpus.contains(thread.cpu()));
-        taken.iter().filter(meets).count()
-    };
+    let load = |object: &[Thread]| taken.iter().filter(|cpus| cpus.overlaps(object)).count();
     let unused = |level: Level| -> CpuSet {
         let objects = level.objects(threads).filter(|object| load(object) == 0);
         objects.flatten().collect()
@@ -73,7 +70,7 @@ pub fn plan_beside(
             _ => None,
         };
         let on_least_used = || {
-            let usable = host.machine.within(&alone.machine.as_ref()?.1);
+            let usable = alone.machine.as_ref()?.1.select(threads);
             let mut cores = Vec::from_iter(Level::Core.objects(&usable));
             cores.sort_by_cached_key(|core| load(core));
             cores.truncate(count(threads, Level::Core, &bound_cpus(&alone)));
@@ -98,8 +95,7 @@ fn is_within(plan: &HostPlan, cpus: &CpuSet) -> bool {
 
 /// The objects of a level that hold any of `cpus`.
 fn count(threads: &[Thread], level: Level, cpus: &CpuSet) -> usize {
-    let is_used = |object: &&[Thread]| object.iter().any(|thread| cpus.contains(thread.cpu()));
-    level.objects(threads).filter(is_used).count()
+    level.objects_overlapping(threads, cpus).count()
 }
 
 /// Whether the ranks of `moved` have the cores and threads that they need, as far as those of

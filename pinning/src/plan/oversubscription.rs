@@ -165,8 +165,7 @@ fn overloaded_ranks(
     level: Level,
 ) -> Option<(usize, Vec<Thread>)> {
     let overfull = |mask: &CpuSet, ranks: usize| {
-        let inside = usable.iter().filter(|thread| mask.contains(thread.cpu()));
-        let threads: Vec<Thread> = inside.copied().collect();
+        let threads = mask.select(usable);
         (ranks > level.objects(&threads).count()).then_some((ranks, threads))
     };
     let bound = || masks.iter().flatten();

@@ -46,11 +46,7 @@ pub(super) fn within_regions(threads: &[Thread], regions: &[&CpuSet]) -> Option<
         let members: Vec<usize> = (0..regions.len())
             .filter(|&other| regions[other] == region)
             .collect();
-        let here: Vec<Thread> = threads
-            .iter()
-            .filter(|t| region.contains(t.cpu()))
-            .copied()
-            .collect();
+        let here = region.select(threads);
         let overlaps = regions
             .iter()
             .any(|&other| other != region && other.intersects(region));

@@ -22,7 +22,7 @@ impl Usable {
     pub(super) fn new(request: &BindRequest, host: &HostResources) -> Result<Self, Error> {
         let machine = &host.machine;
         let allowed = request.allow_cpus.as_ref().unwrap_or(&machine.allowed);
-        let threads = machine.within(&host.limits.cpus);
+        let threads = host.limits.cpus.select(&machine.threads);
         if threads.is_empty() {
             return Err(Error::Topology(format!(
                 "it has none of the CPUs {}",
@@ -35,7 +35,7 @@ impl Usable {
             limiter: host.limits.limiter.clone(),
             narrowed: false,
             confined: false,
-            numbered: machine.within(&machine.allowed.and(allowed)),
+            numbered: machine.allowed.and(allowed).select(&machine.threads),
         };
         let setting = |name: &str| Limiter::Setting(name.into());
         if let Some(allowed) = &request.allow_cpus {
@@ -79,7 +79,7 @@ impl Usable {
             });
         }
         if cpus != self.cpus {
-            self.threads.retain(|thread| cpus.contains(thread.cpu()));
+            self.threads = cpus.select(&self.threads);
             self.cpus = cpus;
             self.limiter = Some(limiter);
             (self.narrowed, self.confined) = (true, true);

@@ -25,7 +25,7 @@ pub(super) enum ToServer {
 pub(super) struct LocalLayout {
     /// An index into the layout's hosts.
     pub(super) host: u32,
-    /// The CPUs that each of its ranks is bound to. Empty if they are not bound.
+    /// For each of its ranks, the CPUs that it is bound to: none if it is unbound.
     pub(super) cpus: Vec<Vec<u32>>,
     /// Whether the launch has more ranks here than there are CPUs.
     pub(super) oversubscribed: bool,

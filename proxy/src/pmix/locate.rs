@@ -11,6 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::LIBRARY_VARIABLE;
+use rankrun_process::orphans::numbered_entries;
 use rankrun_tree::protocol::{Patterns, Variables};
 
 const SONAME: &str = "libpmix.so.2";
@@ -38,12 +39,9 @@ impl RankProcess {
     /// Finds a process of `namespace`. If none can be read, the proxy's own environment is used.
     pub(super) fn find(namespace: &str) -> Self {
         let marker = format!("PMIX_NAMESPACE={namespace}");
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let mut processes: Vec<u32> = entries
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .collect();
+        let mut processes = numbered_entries("/proc");
         // Start with the pids just above the proxy's: the ranks were started after it.
-        processes.sort_unstable_by_key(|pid| pid.wrapping_sub(std::process::id()));
+        processes.sort_unstable_by_key(|&pid| (pid as u32).wrapping_sub(std::process::id()));
 
         // Prefer a process that has libpmix or libmpi mapped. Wrapper scripts and static programs
         // have neither.
@@ -66,7 +64,7 @@ impl RankProcess {
         client
     }
 
-    fn read(pid: u32, marker: &str) -> Option<Self> {
+    fn read(pid: i32, marker: &str) -> Option<Self> {
         let process = PathBuf::from(format!("/proc/{pid}"));
         if process.metadata().ok()?.uid() != nix::unistd::geteuid().as_raw() {
             return None;

@@ -54,8 +54,7 @@ struct State {
 #[derive(Debug)]
 struct Registration {
     spec: Arc<WorldSpec>,
-    share: LocalLayout,
-    ranks: usize,
+    local: LocalLayout,
     events: UnboundedSender<ServerEvent>,
     /// Other hosts' fetches that came before any rank here had connected.
     pending_fetches: Vec<DynamicOrder>,
@@ -68,7 +67,12 @@ impl PmixService {
 
     /// How many ranks the open worlds have here.
     pub(super) fn ranks(&self) -> usize {
-        self.state().worlds.values().map(|world| world.ranks).sum()
+        let state = self.state();
+        state
+            .worlds
+            .values()
+            .map(|world| world.local.cpus.len())
+            .sum()
     }
 
     /// The directory for the ranks' shared memory, which is made when the server starts.
@@ -87,14 +91,12 @@ impl PmixService {
         &self,
         world: u32,
         spec: Arc<WorldSpec>,
-        share: LocalLayout,
-        ranks: usize,
+        local: LocalLayout,
     ) -> UnboundedReceiver<ServerEvent> {
         let (events, receiver) = unbounded_channel();
         let mut registration = Registration {
             spec,
-            share,
-            ranks,
+            local,
             events,
             pending_fetches: Vec::new(),
         };
@@ -119,10 +121,10 @@ impl PmixService {
     /// answer with [`ServerEvent::Closed`].
     pub(super) fn close(&self, world: u32) -> bool {
         let state = self.state();
-        let close = |(server, _): &(UnboundedSender<Frame>, _)| {
-            _ = server.send(codec::encode(ToServer::Close(world)))
-        };
-        state.server.as_ref().map(close).is_some()
+        if let Some((server, _)) = &state.server {
+            let _ = server.send(codec::encode(ToServer::Close(world)));
+        }
+        state.server.is_some()
     }
 
     /// Removes a world. If it was the last, returns the server's task, which ends once the server
@@ -160,9 +162,9 @@ impl PmixService {
     fn deliver(&self, message: FromServer) {
         let state = self.state();
         match message {
-            FromServer::World(world, events) => {
+            FromServer::World(world, event) => {
                 if let Some(registration) = state.worlds.get(&world) {
-                    let _ = registration.events.send(events);
+                    let _ = registration.events.send(event);
                 }
             }
             FromServer::Failed(why) => {
@@ -187,7 +189,7 @@ impl Registration {
     fn register(&mut self, world: u32, server: &UnboundedSender<Frame>) {
         let applications = self.spec.programs.iter().map(application).collect();
         let layout = Layout::new(world, &self.spec);
-        let open = ToServer::Open(layout, self.share.clone(), applications);
+        let open = ToServer::Open(layout, self.local.clone(), applications);
         let pending_fetches = self.pending_fetches.drain(..).map(ToServer::Launcher);
         for message in [open].into_iter().chain(pending_fetches) {
             let _ = server.send(codec::encode(message));

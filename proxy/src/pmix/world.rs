@@ -102,11 +102,10 @@ impl PmixWorld {
         host: u32,
         cpus: Vec<Vec<u32>>,
     ) -> Self {
-        let ranks = cpus.len();
-        let all_ranks = service.ranks() + ranks;
+        let all_ranks = service.ranks() + cpus.len();
         let oversubscribed = all_ranks > 1 && all_ranks > cpu_count();
         let universe_size = spec.world.universe_size.or(spec.pmix.slots);
-        let share = LocalLayout {
+        let local = LocalLayout {
             host,
             cpus,
             oversubscribed,
@@ -115,7 +114,7 @@ impl PmixWorld {
         Self {
             number,
             secret: spec.pmix.secret,
-            server_events: service.open(number, spec.clone(), share, ranks),
+            server_events: service.open(number, spec.clone(), local),
             defaults: defaults(&service, oversubscribed),
             universe_size: universe_size
                 .unwrap_or_else(|| super::default_universe(spec.world.size)),

@@ -96,26 +96,16 @@ impl RankMonitor {
             self.spawn_sampler(survey.ranks.clone(), None, move |ranks| {
                 drop(done.send(ranks))
             });
-            survey.ranks = sampled
-                .recv_timeout(QUICK_SAMPLE_TIMEOUT)
-                .unwrap_or_else(|_| {
-                    survey
-                        .ranks
-                        .into_iter()
-                        .map(|rank| self.with_latest_sample(rank))
-                        .collect()
-                });
+            match sampled.recv_timeout(QUICK_SAMPLE_TIMEOUT) {
+                Ok(ranks) => survey.ranks = ranks,
+                Err(_) => self.fill_from_latest_samples(&mut survey.ranks),
+            }
             return reporter.send(Report::Survey(reporter.host, survey));
         }
         let (done, sampled) = oneshot::channel();
         let done = move |ranks| drop(done.send(ranks));
-        let is_sampling = self.spawn_sampler(survey.ranks.clone(), Some(SAMPLE_TIME), done);
-        if !is_sampling {
-            survey.ranks = survey
-                .ranks
-                .into_iter()
-                .map(|rank| self.with_latest_sample(rank))
-                .collect();
+        if !self.spawn_sampler(survey.ranks.clone(), Some(SAMPLE_TIME), done) {
+            self.fill_from_latest_samples(&mut survey.ranks);
         }
         while self.surveys.try_join_next().is_some() {}
         let wants_stacks = depth == Depth::Stacks && self.surveys.len() < MAX_SAMPLERS;
@@ -147,7 +137,7 @@ impl RankMonitor {
     }
 
     /// Reports an OOM kill and the last sample of a rank that exited without a signal from rankrun.
-    pub(crate) fn handle_exit(&mut self, rank: RankView, status: Status) {
+    pub(crate) fn handle_exit(&mut self, mut rank: RankView, status: Status) {
         let host = self.reporter.host;
         if rank.phase == Phase::BeforeInit
             && !std::mem::replace(&mut self.has_exit_before_init, true)
@@ -161,20 +151,24 @@ impl RankMonitor {
             self.reporter
                 .send(Report::FailureHint(host, rank.rank, hint));
         }
-        if status != Status::Exited(0) && lock(&self.latest).contains_key(&pid_of(&rank)) {
-            self.reporter.send(Report::LastSeen(
-                host,
-                Box::new(self.with_latest_sample(rank)),
-            ));
+        if status != Status::Exited(0)
+            && let Some(view) = self.latest_view(&rank)
+        {
+            rank.process = view;
+            self.reporter.send(Report::LastSeen(host, Box::new(rank)));
         }
     }
 
-    fn with_latest_sample(&self, mut rank: RankView) -> RankView {
-        let last = lock(&self.latest)
-            .get(&pid_of(&rank))
-            .map(Sample::aged_view);
-        rank.process = last.unwrap_or(rank.process);
-        rank
+    fn latest_view(&self, rank: &RankView) -> Option<ProcessView> {
+        lock(&self.latest).get(&pid_of(rank)).map(Sample::aged_view)
+    }
+
+    fn fill_from_latest_samples(&self, ranks: &mut [RankView]) {
+        for rank in ranks {
+            if let Some(view) = self.latest_view(rank) {
+                rank.process = view;
+            }
+        }
     }
 
     /// Samples `ranks` on a thread, twice if there is a `pause`. Returns whether `done` will be

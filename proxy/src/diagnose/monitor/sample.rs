@@ -10,6 +10,7 @@ use nix::unistd::{Pid, SysconfVar, sysconf};
 use procfs_core::FromRead;
 use procfs_core::process::{Stat, StatFlags, Status};
 
+use rankrun_pinning::CpuSet;
 use rankrun_process::capture::printable;
 use rankrun_process::orphans::{children_of, numbered_entries};
 use rankrun_tree::protocol::{Activity, ProcessView};
@@ -104,12 +105,8 @@ fn read_status(pid: i32) -> Option<Status> {
 
 /// The process's CPU affinity in the kernel's notation, such as `0-3,8`.
 fn cpu_list(status: Status) -> Option<String> {
-    let format = |(first, last): (u32, u32)| match first == last {
-        true => first.to_string(),
-        false => format!("{first}-{last}"),
-    };
-    let ranges: Vec<_> = status.cpus_allowed_list?.into_iter().map(format).collect();
-    Some(ranges.join(","))
+    let ranges = status.cpus_allowed_list?.into_iter();
+    Some(CpuSet::from_iter(ranges.flat_map(|(first, last)| first..=last)).to_string())
 }
 
 /// The living processes from `root` down, parents first.

@@ -17,7 +17,7 @@ use rankrun_tree::protocol::pmix::{Layout, Secret};
 /// The server's own namespace, which ranks find in its address.
 pub(in crate::pmix) const SERVER_NAME: &str = "rankrun";
 
-pub(super) fn text(key: &str, text: impl AsRef<[u8]>) -> Info {
+fn text(key: &str, text: impl AsRef<[u8]>) -> Info {
     (key.into(), Value::Text(text.as_ref().into()))
 }
 
@@ -56,7 +56,7 @@ pub(super) fn server_settings(hostname: &str, directory: &Path) -> Vec<Info> {
 
 /// The inputs that exist only on a host that has ranks of the world.
 pub(super) struct LocalWorld<'a> {
-    pub(super) share: &'a LocalLayout,
+    pub(super) layout: &'a LocalLayout,
     pub(super) applications: &'a [Application],
     /// The ranks that the launch's other worlds have here.
     pub(super) neighbours: Vec<ProcName>,
@@ -106,7 +106,7 @@ fn bindings(local: &LocalWorld<'_>) -> Vec<Vec<Info>> {
         facts.extend((!*has_distances).then_some(none));
         facts
     };
-    local.share.cpus.iter().map(of_rank).collect()
+    local.layout.cpus.iter().map(of_rank).collect()
 }
 
 /// A world's attributes, and the list of its ranks that run on this host.
@@ -123,7 +123,7 @@ pub(super) fn world(
         PMIX_SPAWNED.into(),
         scalar_value(PMIX_BOOL, &[parent.is_some().into()]),
     );
-    let here = local.as_ref().map(|local| local.share.host);
+    let here = local.as_ref().map(|local| local.layout.host);
     let mut ranks_by_host = vec![Vec::new(); layout.hosts.len()];
     let mut programs: Vec<(u32, u32)> = Vec::new();
     let mut rank_facts = Vec::new();
@@ -226,7 +226,7 @@ pub(super) fn world(
         ]);
         facts.extend(
             local
-                .share
+                .layout
                 .oversubscribed
                 .then(|| flag(PMIX_NODE_OVERSUBSCRIBED)),
         );

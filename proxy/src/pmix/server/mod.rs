@@ -166,8 +166,8 @@ impl PmixServer<'_> {
     fn handle_order(&mut self, order: ToServer) -> Result<(), ServerError> {
         match order {
             ToServer::Start(_) => {}
-            ToServer::Open(layout, share, applications) => {
-                self.open(&layout, &share, &applications)?
+            ToServer::Open(layout, local_layout, applications) => {
+                self.open(&layout, &local_layout, &applications)?
             }
             ToServer::Close(world) => self.close(world),
             ToServer::Launcher(DynamicOrder::Answer {
@@ -198,7 +198,7 @@ impl PmixServer<'_> {
     fn open(
         &mut self,
         layout: &Layout,
-        share: &LocalLayout,
+        local_layout: &LocalLayout,
         applications: &[Application],
     ) -> Result<(), ServerError> {
         let namespace = self.secret.namespace(layout.world);
@@ -210,7 +210,7 @@ impl PmixServer<'_> {
             ranks.iter().map(move |&rank| (namespace.clone(), rank))
         });
         let local = facts::LocalWorld {
-            share,
+            layout: local_layout,
             applications,
             neighbours: neighbours.collect(),
             directory: &directory,

@@ -188,7 +188,7 @@ pub(super) struct Cpuset {
     pub(super) bitmap: *mut c_void,
 }
 
-/// `pmix_server_module_t` is a row of function pointers that grows with each version.
+/// `pmix_server_module_t` is an array of function pointers that grows with each version.
 pub(super) type Module = [usize; 64];
 
 /// The places in a [`Module`] that we fill.

@@ -1,7 +1,7 @@
 //! Converts values between their Rust form and `pmix_value_t`.
 //!
-//! What we hand to libpmix owns its parts through `malloc`, as libpmix's own values do, because
-//! libpmix may take a part for itself and leave a null pointer in its place.
+//! The strings and arrays in a value that goes to libpmix are allocated with `malloc`, as libpmix's
+//! own are: it may take ownership of one, and leave a null pointer in its place.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::{ptr, slice};
@@ -15,6 +15,7 @@ use rankrun_pmi::{Info, Value};
 /// A namespace and a rank.
 pub(in crate::pmix) type ProcName = (String, u32);
 
+/// The size of a PMIx type that is stored in the value itself. `None` for any other type.
 fn scalar_size(kind: u16) -> Option<usize> {
     Some(match kind {
         PMIX_UNDEF => 0,
@@ -28,6 +29,7 @@ fn scalar_size(kind: u16) -> Option<usize> {
     })
 }
 
+/// A scalar of the PMIx type `kind`, from at most 8 bytes in native order.
 pub(in crate::pmix) fn scalar_value(kind: u16, native: &[u8]) -> Value {
     let mut bytes = [0; 8];
     bytes[..native.len()].copy_from_slice(native);
@@ -40,35 +42,36 @@ pub(super) unsafe fn items<'a, T>(items: *const T, count: usize) -> &'a [T] {
     if items.is_null() {
         return &[];
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `items` is not null, so the caller guarantees `count` valid items.
     unsafe { slice::from_raw_parts(items, count) }
 }
 
 /// # Safety
 /// `text` is null or a C string.
 pub(super) unsafe fn text(text: *const c_char) -> Option<Vec<u8>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that a non-null `text` is a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes().to_vec())
 }
 
 /// # Safety
-/// `list` is null, or a row of C strings that ends with a null pointer.
+/// `list` is null, or an array of C strings that ends with a null pointer.
 pub(super) unsafe fn texts(list: *const *const c_char) -> Vec<Vec<u8>> {
     if list.is_null() {
         return Vec::new();
     }
-    // SAFETY: the caller's promise; reading stops at the null pointer.
+    // SAFETY: the caller guarantees a final null pointer, and reading stops there.
     (0..)
         .map_while(|index| unsafe { text(*list.add(index)) })
         .collect()
 }
 
+/// The text in a fixed-size C array, up to its first NUL.
 fn from_field(field: &[u8]) -> String {
     let length = memchr::memchr(0, field).unwrap_or(field.len());
     String::from_utf8_lossy(&field[..length]).into_owned()
 }
 
-/// Cuts `text` to fit, so that there is always a final NUL.
+/// `text` as a fixed-size C array, truncated so that there is always a final NUL.
 pub(super) fn to_field<const N: usize>(text: &[u8]) -> [u8; N] {
     let mut field = [0; N];
     let length = text.len().min(N - 1);
@@ -87,12 +90,12 @@ impl Proc {
     }
 }
 
-/// Copies named values. Those of a type that [`Value`] lacks are left out.
+/// Copies an array of `pmix_info_t`, skipping entries of a type that [`Value`] cannot hold.
 ///
 /// # Safety
 /// As for [`items`].
 pub(super) unsafe fn read_infos(infos: *const abi::Info, count: usize) -> Vec<Info> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller meets the requirements of `items`.
     let infos = unsafe { items(infos, count) };
     let read = |info: &abi::Info| Some((from_field(&info.key), info.value.read()?));
     infos.iter().filter_map(read).collect()
@@ -109,8 +112,8 @@ pub(super) fn write_infos(infos: &[Info]) -> Vec<abi::Info> {
 
 /// Moves `items` into memory from `malloc`.
 fn allocate<T>(mut items: Vec<T>) -> *mut c_void {
-    // SAFETY: the new block is checked, is large enough and is aligned for any C type. The items
-    // are moved, since the vector forgets them.
+    // SAFETY: the block is not null, is large enough and is aligned for any C type. `set_len(0)`
+    // keeps the vector from dropping the items that were moved out.
     unsafe {
         let block = libc::calloc(items.len().max(1), size_of::<T>());
         assert!(!block.is_null(), "out of memory");
@@ -130,7 +133,7 @@ impl abi::Value {
         let kind = match value {
             Value::Scalar(kind, bytes) => {
                 data.scalar = *bytes;
-                // Any other type would have these bytes taken for a pointer.
+                // If `kind` were not a scalar type, libpmix would read these bytes as a pointer.
                 scalar_size(*kind).map_or(PMIX_UNDEF, |_| *kind)
             }
             Value::Text(text) => {
@@ -163,6 +166,7 @@ impl abi::Value {
         Self { kind, data }
     }
 
+    /// `None` for a null pointer, or a type that [`Value`] cannot hold.
     fn read(&self) -> Option<Value> {
         // SAFETY: a value comes from libpmix or from `new`, so `kind` names the union's live member,
         // and each pointer in it is null or points to what the type and the size say.
@@ -204,7 +208,7 @@ impl abi::Value {
 /// Only values from [`abi::Value::new`] are ever dropped; libpmix's are just borrowed.
 impl Drop for abi::Value {
     fn drop(&mut self) {
-        // SAFETY: `new` made these pointers with `allocate`, and libpmix nulls one that it takes.
+        // SAFETY: `new` made these pointers with `allocate`, and libpmix sets any that it takes to null.
         unsafe {
             if self.kind == PMIX_DATA_ARRAY
                 && let Some(array) = self.data.pointer.cast::<Array>().as_ref()
@@ -227,7 +231,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_kind_of_value_survives_the_trip_to_c() {
+    fn values_are_unchanged_by_conversion_to_c_and_back() {
         let flat = vec![
             (
                 "number".into(),

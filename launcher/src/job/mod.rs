@@ -346,12 +346,12 @@ impl Job {
     }
 
     /// The settings of this job that decide where its ranks run.
-    pub fn placement_request(&self) -> placement::Request {
+    pub fn placement_request(&self) -> placement::PlacementRequest {
         let part = |program: &Program| PartRequest {
             ranks: program.ranks,
             hosts: program.hosts.clone(),
         };
-        placement::Request {
+        placement::PlacementRequest {
             hosts: self.hosts.clone(),
             allocation: self.allocation.clone(),
             this_host: self.caller.host.clone(),

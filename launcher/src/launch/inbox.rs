@@ -1,6 +1,7 @@
 //! The one place where a launch waits: for its owner's commands, its session and its next deadline.
 //!
-//! Every phase waits in [`Inbox::next`], so a launch can be ended at any moment.
+//! Every phase waits in [`Inbox::next`], which alone interprets a [`Command`]. So a launch can be
+//! ended or suspended at any moment.
 
 use std::pin::{Pin, pin};
 use std::time::Duration;
@@ -8,28 +9,34 @@ use std::time::Duration;
 use bytes::Bytes;
 use rankrun_process::clock::Clock;
 use rankrun_tree::protocol::{Depth, Stream};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
 use super::Launch;
-use crate::session::{FromSession, SessionClient, ToSession};
+use crate::session::{FromSession, SessionClient, ToSession, WRITE_TIME};
 use crate::{Event, Failure, Notice, Survey};
-
-/// Enough time for a message to be written to links that are idle.
-const WRITE_TIME: Duration = Duration::from_millis(10);
 
 /// What a launch is told by its owner and by its own threads.
 #[derive(Debug)]
 pub(crate) enum Command {
-    Signal(i32),
-    Terminate(i32),
-    Fail(Failure),
-    /// The owner is gone: kill the job and drop its output.
-    Abandon,
-    /// Stop the ranks, and drop the sender once they are stopped.
-    Suspend(oneshot::Sender<()>),
+    /// End the launch for this reason. Only [`Failure::Signalled`] gives ranks their grace period.
+    End(Failure),
+    /// Prepare for this process to stop. That is done when every clone of the sender is dropped.
+    Suspend(mpsc::Sender<()>),
     Resume,
+    Ranks(RankCommand),
+}
+
+/// A command that concerns running ranks. A launch that has none yet drops it.
+#[derive(Debug)]
+pub(crate) enum RankCommand {
+    Signal(i32),
+    /// Stop the ranks, and drop the sender once they are stopped.
+    Stop(mpsc::Sender<()>),
+    Continue,
     Survey(Depth, oneshot::Sender<Survey>),
+    /// The owner is gone, so nobody reads the output.
+    DropOutput,
     /// Output of this world and stream has been consumed, and this much credit can be returned.
     Delivered(u32, Stream, u32, Result<(), Failure>),
     /// The output files that the launcher writes are empty, so the first world may start.
@@ -38,22 +45,41 @@ pub(crate) enum Command {
     Input(std::io::Result<Bytes>),
 }
 
+impl From<RankCommand> for Command {
+    fn from(command: RankCommand) -> Self {
+        Self::Ranks(command)
+    }
+}
+
 /// What ended a wait.
 pub(crate) enum Wakeup<T> {
     /// The caller's own future has completed.
     Ready(T),
-    Command(Command),
+    /// See [`Command::End`].
+    End(Failure),
+    Ranks(RankCommand),
     Deadline,
     Session(FromSession),
     SessionEnded,
+}
+
+/// How far a launch is, which decides how a wait treats the session's messages.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Progress {
+    /// Queued messages come before the deadline, so that no answer that came in time is lost.
+    BeforeRanks,
+    /// The deadline comes first, so that a flood of output cannot delay it.
+    Running,
+    /// Every world is done, and the session's messages are not read.
+    Done,
 }
 
 /// What a launch listens to while it waits.
 pub(crate) struct Inbox<'a> {
     pub(super) commands: &'a mut UnboundedReceiver<Command>,
     pub(super) clock: &'a mut Clock,
-    /// `None` before the launch has a session, and when it expects nothing more from it.
-    pub(crate) session: Option<&'a mut SessionClient>,
+    /// `None` before the launch has a session.
+    pub(super) session: Option<&'a mut SessionClient>,
     pub(super) events: &'a UnboundedSender<Event>,
 }
 
@@ -61,20 +87,27 @@ impl Inbox<'_> {
     /// Waits for the next thing that needs a decision. The session's notices go straight to the owner.
     pub(crate) async fn next<T>(
         &mut self,
+        progress: Progress,
         deadline: Option<Duration>,
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Wakeup<T> {
         loop {
-            let has_session = self.session.is_some();
+            let reads_session = self.session.is_some() && progress != Progress::Done;
             let receive = async { self.session.as_mut()?.receive().await };
             let message = tokio::select! {
                 // Commands come before reports: a signal that also reaches the ranks must be seen
                 // before the deaths that it causes.
                 biased;
                 result = &mut work => return Wakeup::Ready(result),
-                Some(command) = self.commands.recv() => return Wakeup::Command(command),
-                () = self.clock.reach(deadline) => return Wakeup::Deadline,
-                message = receive, if has_session => message,
+                Some(command) = self.commands.recv() => return self.handle_command(command),
+                () = self.clock.reach(deadline) => {
+                    let session = self.session.as_mut().filter(|_| progress == Progress::BeforeRanks);
+                    match session.and_then(|session| session.try_receive()) {
+                        None => return Wakeup::Deadline,
+                        queued => queued,
+                    }
+                }
+                message = receive, if reads_session => message,
             };
             let notice = match message {
                 Some(FromSession::FellBack {
@@ -94,8 +127,29 @@ impl Inbox<'_> {
         }
     }
 
-    /// As [`Self::next`], while there are no ranks: whatever would end them is an error, and other
-    /// commands are dealt with here. Gives only `Ready`, `Deadline` or `Session`.
+    /// Does the part of `command` that is the same with and without ranks, and returns the rest.
+    fn handle_command<T>(&self, command: Command) -> Wakeup<T> {
+        match command {
+            Command::End(failure) => Wakeup::End(failure),
+            Command::Suspend(done) => {
+                self.tell_session(ToSession::Suspended(true));
+                let written = done.clone();
+                tokio::spawn(async move {
+                    tokio::time::sleep(WRITE_TIME).await;
+                    drop(written);
+                });
+                Wakeup::Ranks(RankCommand::Stop(done))
+            }
+            Command::Resume => {
+                self.tell_session(ToSession::Suspended(false));
+                Wakeup::Ranks(RankCommand::Continue)
+            }
+            Command::Ranks(command) => Wakeup::Ranks(command),
+        }
+    }
+
+    /// As [`Self::next`], while there are no ranks: whatever would end them is an error. Gives only
+    /// `Ready`, `Deadline` or `Session`.
     async fn next_before_ranks<T>(
         &mut self,
         time_limit: Option<Duration>,
@@ -104,20 +158,15 @@ impl Inbox<'_> {
     ) -> Result<Wakeup<T>, Failure> {
         let deadline = deadline.into_iter().chain(time_limit).min();
         loop {
-            match self.next(deadline, work.as_mut()).await {
-                Wakeup::Command(Command::Terminate(signal))
-                | Wakeup::Session(FromSession::Terminate(signal)) => {
+            match self
+                .next(Progress::BeforeRanks, deadline, work.as_mut())
+                .await
+            {
+                Wakeup::End(failure) => return Err(failure),
+                Wakeup::Session(FromSession::Terminate(signal)) => {
                     return Err(Failure::Signalled { signal, host: None });
                 }
-                Wakeup::Command(Command::Fail(failure)) => return Err(failure),
-                Wakeup::Command(Command::Abandon) => return Err(Failure::Cancelled),
-                Wakeup::Command(Command::Suspend(done)) => {
-                    self.tell_session(ToSession::Suspended(true));
-                    tokio::time::sleep(WRITE_TIME).await;
-                    drop(done);
-                }
-                Wakeup::Command(Command::Resume) => self.tell_session(ToSession::Suspended(false)),
-                Wakeup::Command(_) => {}
+                Wakeup::Ranks(_) => {}
                 Wakeup::SessionEnded => return Err(Failure::pool_ended()),
                 Wakeup::Deadline => {
                     let passed = time_limit.filter(|&limit| self.clock.now() >= limit);
@@ -190,5 +239,38 @@ impl Launch {
             Wakeup::Session(message) => Ok(Some(message)),
             _ => Ok(None),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc::unbounded_channel;
+
+    use super::*;
+    use crate::Job;
+
+    #[tokio::test]
+    async fn messages_that_are_queued_at_the_deadline_are_received_before_it() {
+        let (client, to_launch) = SessionClient::relayed(drop);
+        let mut launch = Launch::new(
+            Job::new(""),
+            client,
+            unbounded_channel(),
+            unbounded_channel().0,
+        );
+        // More messages than tokio lets a task receive without yielding.
+        for _ in 0..1000 {
+            to_launch.send(FromSession::AnnounceWait).unwrap();
+        }
+        let mut received = 0;
+        while launch
+            .receive(Some(Duration::ZERO))
+            .await
+            .unwrap()
+            .is_some()
+        {
+            received += 1;
+        }
+        assert_eq!(received, 1000);
     }
 }

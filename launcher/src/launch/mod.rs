@@ -24,8 +24,8 @@ use rankrun_process::clock::Clock;
 use rankrun_tree::protocol::HostId;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-pub(crate) use self::inbox::Command;
 use self::inbox::Inbox;
+pub(crate) use self::inbox::{Command, RankCommand};
 pub(crate) use self::pipeline::{Parent, Prepared, Purpose};
 pub(crate) use self::pool_start::find_pool_hosts;
 use crate::hosts::Entry;
@@ -120,7 +120,7 @@ impl Launch {
     }
 
     /// The placement request of `job`, which is this launch's or a spawn's, without the bad hosts.
-    pub(crate) fn placement_request(&self, job: &Job) -> placement::Request {
+    pub(crate) fn placement_request(&self, job: &Job) -> placement::PlacementRequest {
         let mut request = job.placement_request();
         request.exclude.extend(self.bad_hosts.iter().cloned());
         request

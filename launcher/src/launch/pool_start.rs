@@ -1,5 +1,7 @@
 //! Finds the hosts and slots of a pool that is starting.
 
+use std::collections::BTreeMap;
+
 use rankrun_tree::protocol::CallerContext;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -33,23 +35,19 @@ impl Launch {
             self.warn_of_shared_cores(&prepared).await?;
         }
 
-        let mut hosts: Vec<PoolHost> = Vec::new();
+        let mut hosts = BTreeMap::new();
         for (index, slots) in slots.into_iter().enumerate() {
             let Some((id, cores)) = ids[index].zip(cores[index]) else {
                 continue;
             };
             // The launcher's host may be listed under two names.
-            let is_local = self.local_host == Some(id);
-            match hosts.iter_mut().find(|other| is_local && other.is_local) {
-                Some(same) => same.slots += slots,
-                None => hosts.push(PoolHost {
-                    id,
-                    host: placement.hosts[index].clone(),
-                    is_local,
-                    slots,
-                    cores,
-                }),
-            }
+            let listed = hosts.entry(id).or_insert_with(|| PoolHost {
+                host: placement.hosts[index].clone(),
+                is_local: self.local_host == Some(id),
+                slots: 0,
+                cores,
+            });
+            listed.slots += slots;
         }
         let job = &self.job;
         Ok(PoolHosts {

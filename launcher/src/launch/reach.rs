@@ -22,8 +22,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 impl Launch {
     /// Has proxies started on the `wanted` hosts, and gives the id of each that is up.
     ///
-    /// A run gives up shortly after the first failure: the delay lets
-    /// hosts that fail for the same reason be reported together.
+    /// A run gives up shortly after the first failure: the delay lets hosts that fail for the same
+    /// reason be reported together.
     pub(super) async fn reach(
         &mut self,
         hosts: &[Host],
@@ -77,7 +77,7 @@ impl Launch {
                 Purpose::Check(limit) => limit.map(|limit| limit / 2),
                 Purpose::DryRun => None,
             };
-            if waiting.is_empty() || give_up.is_some_and(|due| due <= self.clock.now()) {
+            if waiting.is_empty() {
                 break;
             }
             let next = self.receive(give_up.or(Some(progress_due))).await;
@@ -108,13 +108,14 @@ impl Launch {
             }
             match next? {
                 Some(FromSession::Changed(id, state)) => changes.push((id, state)),
-                None if give_up.is_none() => {
+                None if give_up.is_some() => break,
+                None => {
                     let (answered, waiting) =
                         (index_of.len() - waiting.len(), waiting_names().into());
                     let _ = self.events.send(Event::Reaching { answered, waiting });
                     progress_due = now + PROGRESS_INTERVAL;
                 }
-                _ => {}
+                Some(_) => {}
             }
         }
         let is_up = |id: &HostId| !down.contains(id) && !waiting.contains_key(id);

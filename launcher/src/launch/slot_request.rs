@@ -9,14 +9,15 @@ use std::time::Duration;
 
 use rankrun_pinning::Policy;
 use rankrun_process::clock::Clock;
+use rankrun_tree::protocol::HostId;
 
 use super::Launch;
 use super::reach::local_hosts;
 use super::slots_per_rank::RankNeeds;
 use crate::hosts::{Entry, HostList};
 use crate::placement;
-use crate::placement::{PartRequest, Placement, Request};
-use crate::session::pool_hosts::{PoolHost, PoolHosts, fingerprint};
+use crate::placement::{PartRequest, Placement, PlacementRequest};
+use crate::session::pool_hosts::{PoolHost, PoolHosts, fingerprint, holds_no_slots};
 use crate::session::slots::{Grant, HostRequest, RelocationPolicy, SlotAnswer, SlotRequest};
 use crate::session::{FromSession, ToSession};
 use crate::{Failure, Job, Notice};
@@ -26,7 +27,7 @@ const LONG_WAIT: Duration = Duration::from_secs(10);
 
 impl Launch {
     /// The job's placement request. In a pool, a job that names no hosts gets the pool's.
-    pub(super) fn request_with_pool_hosts(&mut self) -> Request {
+    pub(super) fn request_with_pool_hosts(&mut self) -> PlacementRequest {
         let mut request = self.placement_request(&self.job);
         if let Some(pool_hosts) = self.session.pool_hosts.as_deref()
             && uses_hosts_of(pool_hosts, &self.job)
@@ -41,28 +42,27 @@ impl Launch {
     /// it was made from, or `None` if the placement is fixed.
     pub(super) async fn take_slots(
         &mut self,
-        mut request: Option<Request>,
+        mut request: Option<PlacementRequest>,
         mut placement: Placement,
     ) -> Result<Placement, Failure> {
         let Some(pool_hosts) = self.session.pool_hosts.clone() else {
             return Ok(placement);
         };
-        let holds_no_slots =
-            crate::session::pool_hosts::holds_no_slots(&self.job, pool_hosts.outer_job);
+        let holds_no_slots = holds_no_slots(&self.job, pool_hosts.outer_job);
         let mut retries_hosts = false;
         loop {
             let is_local = local_hosts(&self.job, &placement.hosts);
-            let positions = pool_hosts.find(placement.hosts.iter().zip(is_local));
+            let ids = pool_hosts.find(placement.hosts.iter().zip(is_local));
             let wanted = match holds_no_slots {
                 true => None,
                 false => {
-                    let needs = self.needs(&pool_hosts, &placement, &positions).await?;
+                    let needs = self.needs(&pool_hosts, &placement, &ids).await?;
                     Some(slot_request(
                         &self.job,
                         &needs,
                         request.as_ref(),
                         &placement,
-                        &positions,
+                        &ids,
                         retries_hosts,
                     ))
                 }
@@ -71,25 +71,25 @@ impl Launch {
                 SlotAnswer::Down(down) => down,
                 SlotAnswer::Granted(grants) => {
                     self.keep_shares(&pool_hosts, &grants);
-                    return moved(placement, &positions, &grants, request.as_ref())
+                    return moved(placement, &ids, &grants, request.as_ref())
                         .map_err(Failure::from);
                 }
             };
-            let is_down = |position: &Option<usize>| position.is_some_and(|at| down.contains(&at));
+            let is_down = |id: &Option<HostId>| id.is_some_and(|id| down.contains(&id));
             match &mut request {
                 // The job left the choice of hosts to the pool, so it does without those that are down.
                 Some(request)
                     if uses_hosts_of(&pool_hosts, &self.job)
-                        && positions.iter().any(is_down)
-                        && !positions.iter().all(is_down)
+                        && ids.iter().any(is_down)
+                        && !ids.iter().all(is_down)
                         && request.parts.iter().all(|part| part.hosts.is_none()) =>
                 {
                     let lost = down
                         .iter()
-                        .filter_map(|&at| pool_hosts.hosts.get(at)?.entry());
+                        .filter_map(|id| pool_hosts.hosts.get(id)?.entry());
                     request.exclude.extend(lost);
-                    let cores = positions.iter().filter(|position| !is_down(position));
-                    let cores = cores.flatten().map(|&at| pool_hosts.hosts[at].cores);
+                    let cores = ids.iter().filter(|id| !is_down(id));
+                    let cores = cores.flatten().map(|id| pool_hosts.hosts[id].cores);
                     placement = request.place(&cores.collect::<Vec<_>>())?;
                 }
                 _ if holds_no_slots => return Ok(placement),
@@ -143,16 +143,15 @@ impl Launch {
         let parts = grants
             .iter()
             .filter(|grant| grant.share.slots.len() < grant.share.of as usize)
-            .filter(|grant| !(has_own_cpus && pool_hosts.hosts[grant.host].is_local));
-        let parts = parts.map(|grant| (pool_hosts.hosts[grant.host].id, grant.share.clone()));
+            .filter(|grant| !(has_own_cpus && pool_hosts.hosts[&grant.host].is_local));
+        let parts = parts.map(|grant| (grant.host, grant.share.clone()));
         self.shares = parts.collect();
         // The pool warned at its start if its slots share cores, so a launch does not warn again.
-        let is_crowded = |host: &PoolHost| {
-            host.slots > host.cores && self.shares.iter().any(|(id, _)| *id == host.id)
-        };
-        self.pinning.oversubscribe |= grants
+        let is_crowded = |host: &PoolHost| host.slots > host.cores;
+        self.pinning.oversubscribe |= self
+            .shares
             .iter()
-            .any(|grant| is_crowded(&pool_hosts.hosts[grant.host]));
+            .any(|(id, _)| is_crowded(&pool_hosts.hosts[id]));
     }
 }
 
@@ -171,18 +170,21 @@ fn host_list(pool_hosts: &PoolHosts, job: &Job) -> HostList {
         Some(size) => {
             size > pool_hosts
                 .hosts
-                .iter()
+                .values()
                 .map(|host| u64::from(host.slots))
                 .sum()
         }
         None => {
-            pool_hosts.hosts.iter().all(|host| host.slots == host.cores)
+            pool_hosts
+                .hosts
+                .values()
+                .all(|host| host.slots == host.cores)
                 && (job.pinning.policy != Policy::Auto || job.pinning.count_threads)
         }
     };
     let entries = pool_hosts
         .hosts
-        .iter()
+        .values()
         .filter_map(|host| match host.host.slots {
             None if stay_bare => host.entry(),
             _ => Some(host.entry()?.with_slots(host.slots)),
@@ -190,20 +192,20 @@ fn host_list(pool_hosts: &PoolHosts, job: &Job) -> HostList {
     entries.collect::<HostList>().bare_names_as_cores(true)
 }
 
-/// What to ask the pool for. `positions` has the position in the pool of each host of `placement`.
+/// What to ask the pool for. `ids` has the id of each host of `placement` that is in the pool.
 fn slot_request(
     job: &Job,
     needs: &RankNeeds,
-    request: Option<&Request>,
+    request: Option<&PlacementRequest>,
     placement: &Placement,
-    positions: &[Option<usize>],
+    ids: &[Option<HostId>],
     retries_hosts: bool,
 ) -> SlotRequest {
     let ranks = placement.ranks_by_host();
-    let stays_inside = positions
+    let stays_inside = ids
         .iter()
         .zip(&ranks)
-        .all(|(at, &ranks)| at.is_some() || ranks == 0);
+        .all(|(id, &ranks)| id.is_some() || ranks == 0);
     let relocation = request
         .filter(|_| stays_inside)
         .map_or(RelocationPolicy::Nowhere, |r| {
@@ -211,16 +213,16 @@ fn slot_request(
         });
     let mut hosts: Vec<HostRequest> = Vec::new();
     let mut index_of = HashMap::new();
-    for ((host, position), usual) in placement.hosts.iter().zip(positions).zip(ranks) {
-        if let Some(position) = *position
+    for ((host, id), usual) in placement.hosts.iter().zip(ids).zip(ranks) {
+        if let Some(id) = *id
             && (usual > 0 || relocation != RelocationPolicy::Nowhere)
         {
             // The launcher's host may be listed under two names.
-            let index = *index_of.entry(position).or_insert(hosts.len());
+            let index = *index_of.entry(id).or_insert(hosts.len());
             if index == hosts.len() {
-                let (cells, cells_per_rank) = needs.on(position);
+                let (cells, cells_per_rank) = needs.on(id);
                 hosts.push(HostRequest {
-                    host: position,
+                    host: id,
                     usual: 0,
                     most: 0,
                     cells,
@@ -239,16 +241,12 @@ fn slot_request(
 }
 
 /// How far the pool may move the ranks from where `placement` has them.
-fn relocation_policy(job: &Job, request: &Request, placement: &Placement) -> RelocationPolicy {
-    let allocated = request
-        .allocation
-        .as_ref()
-        .map(|allocation| &allocation.hosts);
-    let entries = request
-        .hosts
-        .as_ref()
-        .or(allocated)
-        .map_or(&[][..], HostList::entries);
+fn relocation_policy(
+    job: &Job,
+    request: &PlacementRequest,
+    placement: &Placement,
+) -> RelocationPolicy {
+    let entries = request.shared_hosts().map_or(&[][..], HostList::entries);
     let has_counts =
         entries.len() > placement.hosts.len() || entries.iter().any(|e| e.slots().is_some());
     let slots = placement
@@ -276,15 +274,15 @@ fn relocation_policy(job: &Job, request: &Request, placement: &Placement) -> Rel
 /// `placement`, with as many ranks on each host as it was granted.
 fn moved(
     mut placement: Placement,
-    positions: &[Option<usize>],
+    ids: &[Option<HostId>],
     grants: &[Grant],
-    request: Option<&Request>,
+    request: Option<&PlacementRequest>,
 ) -> Result<Placement, placement::Error> {
     let (mut usual, mut first) = (HashMap::new(), HashMap::new());
-    for (index, (position, ranks)) in positions.iter().zip(placement.ranks_by_host()).enumerate() {
-        if let Some(position) = *position {
-            *usual.entry(position).or_insert(0) += ranks;
-            first.entry(position).or_insert(index as u32);
+    for (index, (id, ranks)) in ids.iter().zip(placement.ranks_by_host()).enumerate() {
+        if let Some(id) = *id {
+            *usual.entry(id).or_insert(0) += ranks;
+            first.entry(id).or_insert(index as u32);
         }
     }
     if grants
@@ -302,7 +300,7 @@ fn moved(
         );
         *parts[run.part as usize].ranks.get_or_insert(0) += run.count;
     }
-    // Positions serve as host names here, so that the real names need not be matched again.
+    // Ids serve as host names here, so that the real names need not be matched again.
     let entry = |grant: &Grant| {
         Some(
             Entry::new(grant.host.to_string())
@@ -311,12 +309,12 @@ fn moved(
         )
     };
     let hosts = Some(grants.iter().filter_map(entry).collect());
-    placement.runs = Request {
+    placement.runs = PlacementRequest {
         hosts,
         cyclic: request.is_some_and(|request| request.cyclic),
         rank_by: request.and_then(|request| request.rank_by),
         parts,
-        ..Request::default()
+        ..PlacementRequest::default()
     }
     .place(&[])?
     .runs;

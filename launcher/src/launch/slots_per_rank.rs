@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rankrun_pinning::{Level, Policy};
+use rankrun_tree::protocol::HostId;
 
 use super::{Launch, spec};
 use crate::Failure;
@@ -16,23 +17,23 @@ pub(super) struct RankNeeds {
     /// Whether the binding is laid out over whole hosts, as with a number of ranks for each socket.
     whole_hosts: bool,
     cores_a_rank: u32,
-    /// The GPUs that a rank wants, and those that some hosts have, by position in the pool.
-    gpus: Option<(u32, HashMap<usize, u32>)>,
+    /// The GPUs that a rank wants, and those that some hosts have.
+    gpus: Option<(u32, HashMap<HostId, u32>)>,
 }
 
 impl RankNeeds {
-    /// Into how many cells to cut the host at `position`, and how many of them a rank needs.
-    pub(super) fn on(&self, position: usize) -> (u32, u32) {
+    /// Into how many cells to cut the host `id`, and how many of them a rank needs.
+    pub(super) fn on(&self, id: HostId) -> (u32, u32) {
         if self.whole_hosts {
             return (1, 1);
         }
-        let host = &self.pool_hosts.hosts[position];
+        let host = &self.pool_hosts.hosts[&id];
         let (cells, for_gpus) = match &self.gpus {
             None => (host.slots, 1),
             Some((wanted, counts)) => {
                 // A host that was not asked is taken to be like the one with the fewest GPUs.
                 let count = counts
-                    .get(&position)
+                    .get(&id)
                     .or(counts.values().min())
                     .map_or(1, |&count| count.max(1));
                 let cells = count.min(host.slots);
@@ -48,12 +49,12 @@ impl RankNeeds {
 }
 
 impl Launch {
-    /// `positions` has the position in the pool of each of the placement's hosts.
+    /// `ids` has the id of each of the placement's hosts that is in the pool.
     pub(super) async fn needs(
         &mut self,
         pool_hosts: &Arc<PoolHosts>,
         placement: &Placement,
-        positions: &[Option<usize>],
+        ids: &[Option<HostId>],
     ) -> Result<RankNeeds, Failure> {
         let cores_a_rank = match &self.job.pinning.policy {
             Policy::Layout(layout) if layout.bind.level <= Level::Core => layout.bind.count,
@@ -70,11 +71,11 @@ impl Launch {
             None => None,
             Some(gpus) => {
                 let wanted = gpus.per_rank.max(1);
-                let used = positions
+                let used = ids
                     .iter()
                     .zip(placement.ranks_by_host())
                     .filter(|(_, ranks)| *ranks > 0);
-                let used: Vec<_> = used.filter_map(|(position, _)| *position).collect();
+                let used: Vec<_> = used.filter_map(|(id, _)| *id).collect();
                 Some((wanted, self.count_gpus(pool_hosts, &used).await?))
             }
         };
@@ -91,13 +92,9 @@ impl Launch {
     async fn count_gpus(
         &mut self,
         pool_hosts: &PoolHosts,
-        positions: &[usize],
-    ) -> Result<HashMap<usize, u32>, Failure> {
-        let hosts = || {
-            positions
-                .iter()
-                .map(|&position| &pool_hosts.hosts[position])
-        };
+        ids: &[HostId],
+    ) -> Result<HashMap<HostId, u32>, Failure> {
+        let hosts = || ids.iter().map(|id| &pool_hosts.hosts[id]);
         let runs = (0..).zip(hosts()).map(|(index, host)| Run {
             host: index,
             part: 0,
@@ -107,7 +104,7 @@ impl Launch {
             hosts: hosts().map(|host| host.host.clone()).collect(),
             runs: runs.collect(),
         };
-        let ids: Vec<_> = hosts().map(|host| Some(host.id)).collect();
+        let asked: Vec<_> = ids.iter().copied().map(Some).collect();
         let mut pinning = rankrun_pinning::BindRequest {
             policy: Policy::Unbound,
             gpus: self.job.pinning.gpus.clone(),
@@ -115,15 +112,15 @@ impl Launch {
         };
         pinning.gpus.iter_mut().for_each(|gpus| gpus.shared = true);
         let pinning = spec::with_host_source(&self.job, pinning);
-        let spec = spec::describe(&self.job, pinning, &placement, &ids)?;
+        let spec = spec::describe(&self.job, pinning, &placement, &asked)?;
         // Refusals are ignored here: such a host refuses the real world too, and says why then.
         let plans = self
-            .ask_for_plans(&placement.hosts, &ids, spec)
+            .ask_for_plans(&placement.hosts, &asked, spec)
             .await?
             .by_host;
-        let counts = positions.iter().zip(plans).filter_map(|(&position, plan)| {
+        let counts = ids.iter().zip(plans).filter_map(|(&id, plan)| {
             let gpus: HashSet<_> = plan?.ranks.into_iter().flat_map(|rank| rank.gpus).collect();
-            Some((position, gpus.len() as u32))
+            Some((id, gpus.len() as u32))
         });
         Ok(counts.collect())
     }

@@ -1,6 +1,6 @@
 //! Which rank runs on which host.
 //!
-//! [`Request::place`] is a pure function of the request and, for some jobs, of the hosts' usable
+//! [`PlacementRequest::place`] is a pure function of the request and, for some jobs, of the hosts' usable
 //! cores. Its rules:
 //!
 //! - Ranks per host beat every count.
@@ -18,7 +18,7 @@ mod walk;
 
 pub use rankrun_pinning::RankBy;
 
-use crate::hosts::{Allocation, HostList, LOCALHOST, NameIndex};
+use crate::hosts::{Allocation, Entry, Fault, HostList, LOCALHOST, NameIndex};
 
 /// The most ranks in one job.
 pub const MAX_RANKS: u32 = 10_000_000;
@@ -26,18 +26,18 @@ pub const MAX_RANKS: u32 = 10_000_000;
 /// The settings of a job that decide where its ranks run.
 ///
 /// ```
-/// use rankrun::placement::{PartRequest, Request};
+/// use rankrun::placement::{PartRequest, PlacementRequest};
 ///
-/// let request = Request {
+/// let request = PlacementRequest {
 ///     hosts: Some("a,b".parse()?),
 ///     parts: vec![PartRequest { ranks: Some(5), hosts: None }],
-///     ..Request::default()
+///     ..PlacementRequest::default()
 /// };
 /// assert_eq!(request.place(&[])?.ranks_by_host(), [3, 2]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Request {
+pub struct PlacementRequest {
     /// The job's hosts. Without them the allocation's are used, or else this host.
     pub hosts: Option<HostList>,
     /// The scheduler's allocation.
@@ -86,6 +86,20 @@ pub struct Host {
     pub node_id: Option<u32>,
     /// Its slots, where a count, repeats, the allocation or the ranks per host tell them.
     pub slots: Option<u32>,
+}
+
+impl Entry {
+    /// The entry that leads back to `host`, with its user and port but without a count.
+    pub(crate) fn for_host(host: &Host) -> Result<Self, Fault> {
+        let mut entry = Self::new(&host.name)?;
+        if let Some(port) = host.port {
+            entry = entry.with_port(port);
+        }
+        match &host.user {
+            Some(user) => entry.with_user(user),
+            None => Ok(entry),
+        }
+    }
 }
 
 /// Consecutive ranks of one part on one host.
@@ -158,21 +172,26 @@ pub enum Error {
         /// The other.
         second: u16,
     },
-    /// [`Request::needs_cores`] holds, but the cores of this host were not given.
+    /// [`PlacementRequest::needs_cores`] holds, but the cores of this host were not given.
     #[error("the number of ranks depends on the usable cores of {0}, which are not known")]
     UnknownCores(String),
 }
 
-impl Request {
+impl PlacementRequest {
     /// The job's distinct hosts, in order.
     pub fn hosts(&self) -> Result<Vec<Host>, Error> {
         Ok(resolve::resolve(self)?.hosts)
     }
 
+    /// The hosts of the parts that name none: the job's, or else the allocation's.
+    pub(crate) fn shared_hosts(&self) -> Option<&HostList> {
+        let allocated = self.allocation.as_ref().map(|allocation| &allocation.hosts);
+        self.hosts.as_ref().or(allocated)
+    }
+
     /// The excluded names that match none of the job's hosts, as a mistyped one does.
     pub fn excluded_in_vain(&self) -> impl Iterator<Item = &str> {
-        let allocated = self.allocation.as_ref().map(|allocation| &allocation.hosts);
-        let shared = self.hosts.as_ref().or(allocated);
+        let shared = self.shared_hosts();
         let lists = self.parts.iter().filter_map(|part| part.hosts.as_ref());
         let mut names: Vec<_> = lists.chain(shared).flat_map(HostList::names).collect();
         if shared.is_none() || names.contains(&LOCALHOST) {

@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
-use super::{Error, Host, Request};
+use super::{Error, Host, PlacementRequest};
 use crate::hosts::{Entry, HostList, LOCALHOST, NameIndex, ThisHost, fold, key};
 
 /// A request's distinct hosts, and the lists that refer to them.
@@ -39,7 +39,7 @@ impl Group {
     }
 }
 
-pub(super) fn resolve(request: &Request) -> Result<Resolved, Error> {
+pub(super) fn resolve(request: &PlacementRequest) -> Result<Resolved, Error> {
     if request.parts.is_empty() {
         return Err(Error::NoParts);
     }
@@ -48,11 +48,7 @@ pub(super) fn resolve(request: &Request) -> Result<Resolved, Error> {
     }
     let here: HostList = Entry::new(LOCALHOST).into_iter().collect();
     let here = here.bare_names_as_cores(true);
-    let allocated = request
-        .allocation
-        .as_ref()
-        .map(|allocation| &allocation.hosts);
-    let job_list = request.hosts.as_ref().or(allocated);
+    let job_list = request.shared_hosts();
 
     let mut lists: Vec<(&HostList, Vec<usize>)> = Vec::new();
     let mut shared = None;
@@ -81,7 +77,7 @@ pub(super) fn resolve(request: &Request) -> Result<Resolved, Error> {
 }
 
 /// The names in the request that mean the host that launches, if that is to be left out.
-fn skipped_names(request: &Request) -> HashSet<&str> {
+fn skipped_names(request: &PlacementRequest) -> HashSet<&str> {
     if !request.skip_this_host {
         return HashSet::new();
     }
@@ -109,7 +105,7 @@ enum Identity<'a> {
 
 /// The distinct hosts met so far.
 struct Table<'a> {
-    request: &'a Request,
+    request: &'a PlacementRequest,
     allocated: &'a [Entry],
     allocated_names: NameIndex<'a>,
     /// Each allocated host's slots, at the position of its first entry.
@@ -123,7 +119,7 @@ struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    fn new(request: &'a Request) -> Self {
+    fn new(request: &'a PlacementRequest) -> Self {
         let allocated = request
             .allocation
             .as_ref()

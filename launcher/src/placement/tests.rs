@@ -11,32 +11,32 @@ fn list(text: &str) -> HostList {
 }
 
 /// A request from `me`, with a part for each size; 0 stands for no number.
-fn request(hosts: &str, sizes: &[u32]) -> Request {
+fn request(hosts: &str, sizes: &[u32]) -> PlacementRequest {
     let part = |&size: &u32| PartRequest {
         ranks: (size > 0).then_some(size),
         hosts: None,
     };
-    Request {
+    PlacementRequest {
         hosts: (!hosts.is_empty()).then(|| list(hosts)),
         this_host: "me".into(),
         parts: sizes.iter().map(part).collect(),
-        ..Request::default()
+        ..PlacementRequest::default()
     }
 }
 
-fn inside(nodefile: &str, request: Request) -> Request {
+fn inside(nodefile: &str, request: PlacementRequest) -> PlacementRequest {
     let allocation = Allocation {
         scheduler: Scheduler::Pbs,
         hosts: list(nodefile),
     };
-    Request {
+    PlacementRequest {
         allocation: Some(allocation),
         ..request
     }
 }
 
 /// Places on hosts of 8 cores, which are told only if the request asks for them.
-fn show(request: &Request) -> String {
+fn show(request: &PlacementRequest) -> String {
     let cores = if request.needs_cores() {
         vec![8; request.hosts().unwrap().len()]
     } else {
@@ -80,7 +80,7 @@ fn a_bare_name_in_a_host_file_stands_for_its_cores_unless_names_repeat() {
     ] {
         let hosts = Some(list(hosts).bare_names_as_cores(true));
         assert_eq!(
-            show(&Request {
+            show(&PlacementRequest {
                 hosts,
                 ..request("", &[size])
             }),
@@ -102,7 +102,7 @@ fn ranks_per_host_beat_every_count() {
         ("", 0, "me2"),
     ] {
         assert_eq!(
-            show(&Request {
+            show(&PlacementRequest {
                 ranks_per_host: Some(2),
                 ..request(hosts, &[size])
             }),
@@ -119,7 +119,7 @@ fn cyclic_order_passes_over_full_hosts() {
         ("a:1,b:3", 6, "a1 b3 a1 b1"),
     ] {
         assert_eq!(
-            show(&Request {
+            show(&PlacementRequest {
                 cyclic: true,
                 ..request(hosts, &[size])
             }),
@@ -188,16 +188,16 @@ fn parts_continue_one_walk_unless_they_name_hosts() {
 
 #[test]
 fn leaving_a_host_out_changes_no_other_hosts_slots() {
-    let without_a = Request {
+    let without_a = PlacementRequest {
         exclude: list("a"),
         ..request("a,a,b", &[0])
     };
     assert_eq!(show(&inside("a:4,b:4", without_a)), "b1");
-    let elsewhere = |hosts| Request {
+    let elsewhere = |hosts| PlacementRequest {
         skip_this_host: true,
         ..request(hosts, &[2])
     };
-    let in_a_domain = |hosts| Request {
+    let in_a_domain = |hosts| PlacementRequest {
         this_host: "me.test".into(),
         ..elsewhere(hosts)
     };
@@ -225,7 +225,7 @@ fn impossible_requests_are_refused() {
 
 #[test]
 fn a_million_ranks_are_dealt_over_many_hosts() {
-    let request = Request {
+    let request = PlacementRequest {
         cyclic: true,
         ..request("n[1-10000]", &[1_000_000])
     };
@@ -266,7 +266,7 @@ proptest! {
     ) {
         let nodefile: String = slots.iter().zip(1..).map(|(slots, n)| format!("n{n}:{slots},")).collect();
         let names = format!("n[1-{}]", slots.len());
-        let placement = inside(&nodefile, Request { cyclic, ..request(&names, &[size]) }).place(&[]).unwrap();
+        let placement = inside(&nodefile, PlacementRequest { cyclic, ..request(&names, &[size]) }).place(&[]).unwrap();
         let total: u32 = slots.iter().sum();
         prop_assert_eq!(placement.size(), size);
         prop_assert!(cyclic || placement.runs.is_sorted_by(|a, b| a.host < b.host));

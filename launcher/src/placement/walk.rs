@@ -7,13 +7,13 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 
 use super::resolve::{Group, Resolved, Slots};
-use super::{Error, MAX_RANKS, RankBy, Request, Run};
+use super::{Error, MAX_RANKS, PlacementRequest, RankBy, Run};
 
 /// Hosts, each with a number of consecutive slots.
 type Lap = Vec<(u32, u64)>;
 
 pub(super) fn runs(
-    request: &Request,
+    request: &PlacementRequest,
     resolved: &Resolved,
     cores: &[u32],
 ) -> Result<Vec<Run>, Error> {
@@ -81,7 +81,7 @@ fn lap(group: &Group, resolved: &Resolved, cores: &[u32]) -> Result<Lap, Error> 
 }
 
 /// Fills in `sizes` for the group's parts. Parts without a number of ranks share the spare slots.
-fn size_parts(request: &Request, group: &Group, slots: u64, sizes: &mut [u64]) {
+fn size_parts(request: &PlacementRequest, group: &Group, slots: u64, sizes: &mut [u64]) {
     let asked = |part: usize| request.parts[part].ranks.map(u64::from);
     let mut spare = slots.saturating_sub(group.parts.iter().filter_map(|&part| asked(part)).sum());
     let mut open = group

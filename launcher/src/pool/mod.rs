@@ -7,17 +7,13 @@ mod builder;
 mod listener;
 
 use std::io;
-use std::time::Duration;
 
 pub use self::builder::PoolBuilder;
 use self::listener::PoolListener;
 use crate::hosts::{Allocation, HostList};
 use crate::session::dispatcher::SessionCall;
-use crate::session::{STOP_TIMEOUT, Session};
+use crate::session::{STOP_TIMEOUT, Session, WRITE_TIME};
 use crate::{Job, Launcher, RunningJob};
-
-/// Ample time for a message to be written to an idle link.
-const WRITE_TIME: Duration = Duration::from_millis(10);
 
 /// Proxies that stay up from one job to the next, so that a job pays for no login.
 ///
@@ -66,7 +62,7 @@ impl Pool {
             .session
             .pool_hosts()
             .into_iter()
-            .flat_map(|pool_hosts| &pool_hosts.hosts);
+            .flat_map(|pool_hosts| pool_hosts.hosts.values());
         hosts
             .filter_map(|host| Some(host.entry()?.with_slots(host.slots)))
             .collect()

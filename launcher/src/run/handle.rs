@@ -5,10 +5,10 @@ use std::sync::Arc;
 use rankrun_tree::flow_control;
 use rankrun_tree::protocol::Depth;
 use tokio::net::unix::pipe;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-use crate::launch::Command;
+use crate::launch::{Command, RankCommand};
 use crate::session::SessionClient;
 use crate::{Event, Failure, Input, Job, Outcome, Stream, Survey};
 
@@ -83,7 +83,7 @@ impl RunningJob {
                     (stdin, job.stdin) = (Some(writer), Input::Fd(Arc::new(reader)))
                 }
                 Err(error) => {
-                    _ = commands.send(Command::Fail(Failure::system("make a pipe", &error)))
+                    _ = commands.send(Command::End(Failure::system("make a pipe", &error)))
                 }
             }
         }
@@ -111,7 +111,7 @@ impl RunningJob {
                 bytes,
                 ..
             } => {
-                let _ = self.controller.0.send(Command::Delivered(
+                self.controller.send(RankCommand::Delivered(
                     *world,
                     *stream,
                     flow_control::cost(bytes),
@@ -167,7 +167,8 @@ impl RunningJob {
 
 impl Drop for RunningJob {
     fn drop(&mut self) {
-        let _ = self.controller.0.send(Command::Abandon);
+        self.controller.cancel();
+        self.controller.send(RankCommand::DropOutput);
     }
 }
 
@@ -192,26 +193,26 @@ impl Controller {
     ///
     /// Ahead of SIGWINCH, the ranks' terminals get the size of the one that their output goes to.
     pub fn signal(&self, signal: i32) {
-        let _ = self.0.send(Command::Signal(signal));
+        self.send(RankCommand::Signal(signal));
     }
 
     /// Ends the job: every rank gets `signal`, and after the [grace period](Job::grace), SIGKILL.
     pub fn terminate(&self, signal: i32) {
-        let _ = self.0.send(Command::Terminate(signal));
+        self.send(Command::End(Failure::Signalled { signal, host: None }));
     }
 
     /// Kills every process of the job now.
     pub fn cancel(&self) {
-        let _ = self.0.send(Command::Fail(Failure::Cancelled));
+        self.send(Command::End(Failure::Cancelled));
     }
 
     /// Stops every rank, and waits until they are stopped. Until [`resume`](Self::resume), a job's
     /// own proxies do not time out their links, so this process may stop too. Those of a pool need
     /// [`Pool::suspend`](crate::Pool::suspend) for that.
     pub async fn suspend(&self) {
-        let (done, stopped) = oneshot::channel();
-        let _ = self.0.send(Command::Suspend(done));
-        let _ = stopped.await;
+        let (done, mut stopped) = mpsc::channel(1);
+        self.send(Command::Suspend(done));
+        stopped.recv().await;
     }
 
     /// Waits until no process of the job is left. Its last events may be yet to come.
@@ -233,12 +234,16 @@ impl Controller {
 
     async fn request_survey(&self, depth: Depth) -> Option<Survey> {
         let (answer, survey) = oneshot::channel();
-        let _ = self.0.send(Command::Survey(depth, answer));
+        self.send(RankCommand::Survey(depth, answer));
         survey.await.ok()
     }
 
     /// Continues stopped ranks.
     pub fn resume(&self) {
-        let _ = self.0.send(Command::Resume);
+        self.send(Command::Resume);
+    }
+
+    fn send(&self, command: impl Into<Command>) {
+        let _ = self.0.send(command.into());
     }
 }

@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use rankrun_process::{describe, threads};
 use rankrun_tree::protocol::{DRAIN_TIMEOUT, HostId, Order, Report, StdinSpec, Stream, WorldSpec};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use super::control::{Control, ControlAction, ControlRules, Recipient};
 use super::delivery::Delivery;
 use super::dynamic::RequestBroker;
 use super::spawning::{SpawnProgress, Spawns};
-use crate::launch::inbox::Wakeup;
-use crate::launch::{Command, Launch};
+use crate::launch::inbox::{Progress, Wakeup};
+use crate::launch::{Launch, RankCommand};
 use crate::placement::Placement;
 use crate::session::{FromSession, STOP_TIMEOUT, ToSession};
 use crate::stdio::feed::{StdinReader, is_directory};
@@ -31,7 +31,7 @@ struct Supervisor {
     spawns: Spawns,
     feed: Option<StdinReader>,
     /// Whoever waits for the ranks to stop, and until when.
-    stopping: Option<(oneshot::Sender<()>, Duration)>,
+    stopping: Option<(mpsc::Sender<()>, Duration)>,
     /// How much output had been read at the last look, and when to look again.
     reader_watch: Option<([Option<u64>; 2], Duration)>,
 }
@@ -45,15 +45,13 @@ pub(super) async fn run(
     let mut held = Vec::new();
     let delivery = open_delivery(&mut launch, &spec, &mut held).await?;
     let job = &launch.job;
-    let mut control = Control::new(ControlRules {
+    let control = Control::new(ControlRules {
         grace: job.grace,
         time_limit: job.time_limit,
         abort_on_failure: job.abort_on_failure,
+        stall_timeout: job.stall_timeout,
+        withheld: crate::job::environment::withheld(job, &spec),
     });
-    control.watch_for_stalls(
-        job.stall_timeout,
-        crate::job::environment::withheld(job, &spec),
-    );
     let mut supervisor = Supervisor {
         launch,
         control,
@@ -79,7 +77,7 @@ pub(super) async fn run(
 
 /// The launcher's own host, if the world `spec` has ranks there.
 fn local_host_of(launch: &Launch, spec: &WorldSpec) -> Option<HostId> {
-    (launch.local_host).filter(|local| spec.hosts.iter().any(|(id, _)| id == local))
+    (launch.local_host).filter(|local| spec.host_ids().any(|id| id == *local))
 }
 
 /// Opens output files on a thread, so that the launch can be ended if their file system hangs. The
@@ -113,10 +111,7 @@ fn connect_stdin(launch: &Launch, spec: &mut WorldSpec) -> std::io::Result<Optio
         Input::Null | Input::Piped => return Ok(None),
     };
     let (stdin, readers) = match &launch.job.stdin_ranks {
-        InputRanks::All => (
-            StdinSpec::All,
-            spec.hosts.iter().map(|(id, _)| *id).collect(),
-        ),
+        InputRanks::All => (StdinSpec::All, spec.host_ids().collect()),
         InputRanks::Some(ranks) => {
             let hosts = ranks.iter().filter_map(|&rank| spec.host_of(rank));
             (StdinSpec::Ranks(ranks.clone()), hosts.collect::<Vec<_>>())
@@ -143,7 +138,7 @@ fn connect_stdin(launch: &Launch, spec: &mut WorldSpec) -> std::io::Result<Optio
     }
     let commands = launch.commands.0.clone();
     StdinReader::start(input, readers, move |piece| {
-        let _ = commands.send(Command::Input(piece));
+        let _ = commands.send(RankCommand::Input(piece).into());
     })
     .map(Some)
 }
@@ -195,13 +190,17 @@ impl Supervisor {
                 .flatten()
                 .chain(self.control.deadline())
                 .min();
+            let progress = match self.control.is_done() {
+                true => Progress::Done,
+                false => Progress::Running,
+            };
             let mut inbox = self.launch.inbox();
-            inbox.session.take_if(|_| self.control.is_done());
             let wakeup = inbox
-                .next(deadline, pin!(self.spawns.next_progress()))
+                .next(progress, deadline, pin!(self.spawns.next_progress()))
                 .await;
             match wakeup {
-                Wakeup::Command(command) => self.handle_command(command),
+                Wakeup::End(failure) => self.control.end(failure, self.launch.clock.now()),
+                Wakeup::Ranks(command) => self.handle_command(command),
                 Wakeup::Deadline => self.handle_time(),
                 Wakeup::Session(message) => self.handle_session(message),
                 Wakeup::SessionEnded => self.control.handle_session_ended(self.launch.clock.now()),
@@ -242,7 +241,7 @@ impl Supervisor {
             let commands = self.launch.commands.0.clone();
             tokio::spawn(async move {
                 truncated.await;
-                let _ = commands.send(Command::FilesTruncated);
+                let _ = commands.send(RankCommand::FilesTruncated.into());
             });
             return;
         }
@@ -292,38 +291,31 @@ impl Supervisor {
         }
     }
 
-    fn handle_command(&mut self, command: Command) {
+    fn handle_command(&mut self, command: RankCommand) {
         let now = self.launch.clock.now();
         match command {
-            Command::Signal(libc::SIGWINCH) => {
+            RankCommand::Signal(libc::SIGWINCH) => {
                 self.resize();
                 self.control.signal(libc::SIGWINCH);
             }
-            Command::Signal(signal) => {
+            RankCommand::Signal(signal) => {
                 self.control
                     .forward_signal(signal, Recipient::Launcher, now)
             }
-            Command::Terminate(signal) => self.control.terminate(signal, None, now),
-            Command::Fail(failure) => self.control.cancel(failure, now),
-            Command::Abandon => {
-                self.control.cancel(Failure::Cancelled, now);
-                self.drop_output(&Stream::BOTH);
-            }
-            Command::Suspend(done) => {
-                self.launch.session.send(ToSession::Suspended(true));
+            RankCommand::DropOutput => self.drop_output(&Stream::BOTH),
+            RankCommand::Stop(done) => {
                 self.stopping = Some((done, now + STOP_TIMEOUT));
                 self.control.stop();
             }
-            Command::Survey(depth, answer) => self.control.survey(depth, answer, now),
-            Command::Resume => {
-                self.launch.session.send(ToSession::Suspended(false));
+            RankCommand::Survey(depth, answer) => self.control.survey(depth, answer, now),
+            RankCommand::Continue => {
                 // A job that is not in the foreground gets no SIGWINCH.
                 if self.resize() {
                     self.control.signal(libc::SIGWINCH);
                 }
                 self.control.signal(libc::SIGCONT);
             }
-            Command::Delivered(world, stream, cost, result) => {
+            RankCommand::Delivered(world, stream, cost, result) => {
                 self.delivery
                     .handle_delivered(&self.launch, world, stream, cost);
                 self.delivery.close_finished(self.control.worlds());
@@ -331,8 +323,8 @@ impl Supervisor {
                     self.control.fail(failure, now);
                 }
             }
-            Command::FilesTruncated => self.launch.session.order(0, None, Order::Go),
-            Command::Input(piece) => {
+            RankCommand::FilesTruncated => self.launch.session.order(0, None, Order::Go),
+            RankCommand::Input(piece) => {
                 if let Some(feed) = &self.feed {
                     let failed = |error| Order::StdinError(describe(&error));
                     let order = piece.map_or_else(failed, Order::Stdin);

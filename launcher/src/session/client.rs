@@ -187,9 +187,9 @@ impl SessionClient {
     /// Overrides `is_local` for the pool's hosts: the pool chose which of their proxies is local.
     pub(crate) fn override_local(&self, hosts: &[Host], is_local: &mut [bool]) {
         if let Some(pool_hosts) = &self.pool_hosts {
-            let positions = pool_hosts.find(hosts.iter().zip(is_local.iter().copied()));
-            for (is_local, position) in is_local.iter_mut().zip(positions) {
-                *is_local = position.map_or(*is_local, |at| pool_hosts.hosts[at].is_local);
+            let ids = pool_hosts.find(hosts.iter().zip(is_local.iter().copied()));
+            for (is_local, id) in is_local.iter_mut().zip(ids) {
+                *is_local = id.map_or(*is_local, |id| pool_hosts.hosts[&id].is_local);
             }
         }
     }
@@ -205,5 +205,10 @@ impl SessionClient {
     /// `None` once the session has ended.
     pub(crate) async fn receive(&mut self) -> Option<FromSession> {
         self.inbox.recv().await
+    }
+
+    /// The next message, if one is queued.
+    pub(crate) fn try_receive(&mut self) -> Option<FromSession> {
+        self.inbox.try_recv().ok()
     }
 }

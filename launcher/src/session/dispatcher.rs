@@ -1,24 +1,21 @@
-//! The task that owns a session's state. It drives the tree's root node, and connects
-//! each launch to its worlds, its hosts and its slots.
-//!
-//! A host that an inner proxy cannot start is tried again from the root, so a cluster whose hosts
-//! may not log in to each other gets a flat launch without being asked for one. A launch that has
-//! disconnected keeps its slots until the last of its processes is gone.
+//! The task that owns a session's state. It passes messages between the tree's root node and the
+//! launches, and keeps the tables of launches, hosts and slots up to date.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::HashSet;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use rankrun_process::handoff::HandoffSender;
 use rankrun_tree::node::{Connector, Node};
 use rankrun_tree::protocol::{
-    Down, Ending, HostId, LinkFailure, Order, QueryId, QueryReply, Report, Stream, Up, WorldId,
+    Down, HostId, LinkFailure, Order, QueryId, QueryReply, Report, Up, WorldId,
 };
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
 use super::host_table::HostTable;
+use super::launch_table::LaunchTable;
 use super::pool_hosts::PoolHosts;
 use super::slots::Slots;
 use super::{FromSession, HostState, ToSession};
@@ -51,36 +48,17 @@ pub(crate) enum SessionCall {
     ShutDown(oneshot::Sender<()>),
 }
 
-/// A launch that is connected, or whose ranks have yet to end.
-struct LaunchState {
-    /// `None` once it has disconnected.
-    replies: Option<UnboundedSender<FromSession>>,
-    open_worlds: BTreeSet<u32>,
-    open_queries: BTreeSet<u32>,
-    /// Passed to the local proxy just before the next `Order::Start`, which makes it look for it.
-    stdin: Option<Arc<OwnedFd>>,
-}
-
-impl LaunchState {
-    /// Whether any host works for this launch.
-    fn is_busy(&self) -> bool {
-        !(self.open_worlds.is_empty() && self.open_queries.is_empty())
-    }
-}
-
 pub(super) struct Dispatcher<C> {
     root: Node<C>,
     handoff: Option<HandoffSender>,
-    fan_out: u32,
+
     hosts: HostTable,
-    /// Evicted hosts whose links have yet to close, and the `Reach` that waits for that.
-    evicting: HashSet<HostId>,
+    /// A `Reach` that waits until the links of evicted hosts have closed.
     held_reach: Option<(u32, ToSession)>,
     /// In a pool: its hosts, and where its owner hears of lost ones.
     shared: Option<(Arc<PoolHosts>, UnboundedSender<Event>)>,
     slots: Slots,
-    launches: HashMap<u32, LaunchState>,
-    newest_launch: u32,
+    launches: LaunchTable,
     is_closed: bool,
     /// When the owner last told the launches to end, and with which signal.
     terminated: Option<(SystemTime, i32)>,
@@ -106,14 +84,11 @@ impl<C: Connector> Dispatcher<C> {
         let mut this = Self {
             root: Node::root(connector),
             handoff,
-            fan_out,
-            hosts: HostTable::default(),
-            evicting: HashSet::new(),
+            hosts: HostTable::new(fan_out),
             held_reach: None,
             shared: None,
             slots: Slots::default(),
-            launches: HashMap::new(),
-            newest_launch: 0,
+            launches: LaunchTable::default(),
             is_closed: false,
             terminated: None,
             announced_waiting: false,
@@ -130,104 +105,102 @@ impl<C: Connector> Dispatcher<C> {
                 },
                 () = this.root.handle_next() => {}
             }
-            while let Some(up) = this.root.poll_up() {
-                this.handle_up(up);
-            }
+            this.exchange_with_root();
             while let Some((launch, answer)) = this.slots.poll_answer() {
-                this.reply(launch, FromSession::SlotAnswer(answer));
+                this.launches.reply(launch, FromSession::SlotAnswer(answer));
             }
             this.stopping.take_if(|(worlds, _)| worlds.is_empty());
             if this.launches.is_empty() {
                 this.idle_waiters.clear();
             }
         };
-        let sweep = this.sweep || this.launches.values().any(LaunchState::is_busy);
+        let sweep = this.sweep || this.launches.is_busy();
         this.root.shut_down(sweep).await;
         drop(waiter);
+    }
+
+    /// Gives the root what the host table has decided, and handles what the root has to report.
+    fn exchange_with_root(&mut self) {
+        loop {
+            if let Some(down) = self.hosts.poll_down() {
+                self.root.handle_down(down);
+            } else if let Some(up) = self.root.poll_up() {
+                self.handle_up(up);
+            } else {
+                return;
+            }
+        }
     }
 
     fn handle_call(&mut self, call: SessionCall) {
         match call {
             SessionCall::Connect(..) if self.is_closed => {}
             SessionCall::Connect(number, replies) => {
-                let launch = LaunchState {
-                    replies: Some(replies),
-                    open_worlds: BTreeSet::new(),
-                    open_queries: BTreeSet::new(),
-                    stdin: None,
-                };
-                self.launches.insert(number, launch);
-                self.newest_launch = number;
+                self.launches.connect(number, replies);
+                self.hosts.newest_launch = number;
             }
             SessionCall::Message(launch, message) => self.handle_message(launch, message),
-            SessionCall::Disconnect(launch) => self.handle_disconnect(launch),
+            SessionCall::Disconnect(launch) => {
+                for message in self.launches.disconnect(launch) {
+                    // A world or a health command that is cut short may leave processes behind.
+                    self.sweep = true;
+                    self.root.handle_down(message);
+                }
+                self.release_if_gone(launch);
+            }
             SessionCall::Share(pool_hosts, events) => {
-                self.slots = Slots::new(pool_hosts.hosts.iter().map(|host| host.slots));
+                self.slots =
+                    Slots::new(pool_hosts.hosts.iter().map(|(&id, host)| (id, host.slots)));
                 self.shared = Some((pool_hosts, events));
             }
             SessionCall::Terminate(signal, count) => {
-                let is_active = |&(&number, launch): &(&u32, &LaunchState)| {
-                    launch.replies.is_some() && (launch.is_busy() || self.slots.is_waiting(number))
-                };
-                let _ = count.send(self.launches.iter().filter(is_active).count());
-                self.broadcast(&FromSession::Terminate(signal));
+                let is_waiting = |launch| self.slots.is_waiting(launch);
+                let _ = count.send(self.launches.count_active(is_waiting));
+                self.launches.broadcast(&FromSession::Terminate(signal));
                 self.terminated = Some((SystemTime::now(), signal));
             }
             SessionCall::Close => self.is_closed = true,
             SessionCall::WhenIdle(waiter) => self.idle_waiters.push(waiter),
             SessionCall::Suspend(waiter) => {
                 self.root.handle_down(Down::Suspended(true));
-                let worlds = self.open_worlds();
-                worlds
-                    .iter()
-                    .for_each(|&world| self.order(world, Order::Stop));
+                let worlds = self.order_all(&Order::Stop);
                 self.stopping = Some((worlds, waiter));
             }
             SessionCall::Resume => {
                 self.root.handle_down(Down::Suspended(false));
-                self.open_worlds()
-                    .into_iter()
-                    .for_each(|world| self.order(world, Order::Signal(libc::SIGCONT)));
+                self.order_all(&Order::Signal(libc::SIGCONT));
             }
             SessionCall::ShutDown(_) => {}
         }
     }
 
     fn handle_message(&mut self, number: u32, message: ToSession) {
-        let Some(launch) = self.launches.get_mut(&number) else {
+        let Some(launch) = self.launches.get_mut(number) else {
             return;
         };
         match message {
             ToSession::Arrived(arrived) => {
                 if let Some((_, signal)) = self.terminated.filter(|(when, _)| arrived < *when) {
-                    self.reply(number, FromSession::Terminate(signal));
+                    self.launches.reply(number, FromSession::Terminate(signal));
                 }
             }
             ToSession::Evict(_) if self.shared.is_some() => {}
-            ToSession::Evict(mut hosts) => {
-                hosts.retain(|&host| self.hosts.can_relay(host));
-                self.evicting.extend(&hosts);
-                self.root.handle_down(Down::Disconnect(hosts));
-            }
-            ToSession::Reconnect => {
-                let cut_off = self.hosts.restart_cut_off();
-                self.adopt(cut_off, self.fan_out);
-            }
-            ToSession::Reach(_) if !self.evicting.is_empty() => {
+            ToSession::Evict(hosts) => self.hosts.evict(hosts),
+            ToSession::Reconnect => self.hosts.restart_cut_off(),
+            ToSession::Reach(_) if self.hosts.is_evicting() => {
                 self.held_reach = Some((number, message));
             }
             ToSession::Reach(hosts) => {
                 let pool_hosts = self.shared.as_ref().map(|(pool_hosts, _)| &**pool_hosts);
-                let (named, to_start) = self.hosts.resolve(number, hosts, pool_hosts);
-                self.reply(number, FromSession::HostIds(named));
-                self.adopt(to_start, self.fan_out);
+                let named = self.hosts.resolve(number, hosts, pool_hosts);
+                self.launches.reply(number, FromSession::HostIds(named));
             }
             ToSession::SlotRequest(request) => self.slots.request(number, request),
             ToSession::WaitedLong => {
                 if self.slots.is_waiting(number)
                     && !std::mem::replace(&mut self.announced_waiting, true)
                 {
-                    self.reply(number, FromSession::AnnounceWait);
+                    self.launches.reply(number, FromSession::AnnounceWait);
                 }
             }
             ToSession::PassStdin(stdin) => launch.stdin = stdin,
@@ -267,46 +240,8 @@ impl<C: Connector> Dispatcher<C> {
         }
     }
 
-    fn handle_disconnect(&mut self, number: u32) {
-        let Some(launch) = self.launches.get_mut(&number) else {
-            return;
-        };
-        launch.replies = None;
-        let queries = std::mem::take(&mut launch.open_queries);
-        for world in launch.open_worlds.clone() {
-            // Nobody reads the output any more, so it must not hold the world open.
-            let credits = Stream::BOTH.map(Order::unlimited_credit);
-            for order in credits
-                .into_iter()
-                .chain([Order::LimitDrain, Order::End(Ending::KILL)])
-            {
-                self.order(
-                    WorldId {
-                        launch: number,
-                        world,
-                    },
-                    order,
-                );
-            }
-            self.sweep = true;
-        }
-        for query in queries {
-            let id = QueryId {
-                launch: number,
-                number: query,
-            };
-            self.root.handle_down(Down::CancelQuery(id));
-            // A health command that is cut short may leave processes behind.
-            self.sweep = true;
-        }
-        self.forget_if_gone(number);
-    }
-
-    fn forget_if_gone(&mut self, number: u32) {
-        let is_gone =
-            |launch: &LaunchState| launch.replies.is_none() && launch.open_worlds.is_empty();
-        if self.launches.get(&number).is_some_and(is_gone) {
-            self.launches.remove(&number);
+    fn release_if_gone(&mut self, number: u32) {
+        if self.launches.remove_if_gone(number) {
             self.slots.release(number);
         }
     }
@@ -318,25 +253,21 @@ impl<C: Connector> Dispatcher<C> {
                 id: QueryId { launch, number },
                 reply,
             } => {
-                if let (QueryReply::Done, Some(state)) = (&reply, self.launches.get_mut(&launch)) {
+                if let (QueryReply::Done, Some(state)) = (&reply, self.launches.get_mut(launch)) {
                     state.open_queries.remove(&number);
                 }
-                self.reply(launch, FromSession::QueryReply { id: number, reply });
+                self.launches
+                    .reply(launch, FromSession::QueryReply { id: number, reply });
             }
             Up::Joined(host) => self.change(host, HostState::Up),
             Up::Unreachable {
                 host,
-                mut behind,
+                behind,
                 cause,
             } => {
-                if self.hosts.is_indirect(host) {
-                    behind.push(host);
-                    let host = self.hosts.name_of(host);
-                    tracing::info!(host, %cause, "an inner proxy failed to start a host; trying from here");
-                } else {
+                if !self.hosts.retry_from_root(host, behind, &cause) {
                     self.change(host, HostState::Unreachable(cause));
                 }
-                self.adopt(behind, u32::MAX);
             }
             Up::Lost {
                 host,
@@ -354,9 +285,9 @@ impl<C: Connector> Dispatcher<C> {
                     cause,
                     attached,
                 };
-                self.broadcast(&message);
+                self.launches.broadcast(&message);
             }
-            Up::NoStep(cause) => self.broadcast(&FromSession::NoStep(cause)),
+            Up::NoStep(cause) => self.launches.broadcast(&FromSession::NoStep(cause)),
             Up::Ping => {}
         }
     }
@@ -368,94 +299,53 @@ impl<C: Connector> Dispatcher<C> {
         {
             worlds.remove(&world_id);
         }
-        self.reply(
+        self.launches.reply(
             world_id.launch,
             FromSession::Report {
                 world: world_id.world,
                 report,
             },
         );
-        if is_done && let Some(launch) = self.launches.get_mut(&world_id.launch) {
+        if is_done && let Some(launch) = self.launches.get_mut(world_id.launch) {
             launch.open_worlds.remove(&world_id.world);
-            self.forget_if_gone(world_id.launch);
+            self.release_if_gone(world_id.launch);
         }
     }
 
-    fn handle_loss(&mut self, host: HostId, mut behind: Vec<HostId>, cause: LinkFailure) {
+    fn handle_loss(&mut self, host: HostId, behind: Vec<HostId>, cause: LinkFailure) {
         let name = self.hosts.name_of(host);
         let state = HostState::Lost(name.clone(), cause.clone());
         for &id in [host].iter().chain(&behind) {
             self.change(id, state.clone());
         }
-        let was_evicted = self.evicting.remove(&host);
-        behind.retain(|id| !self.evicting.remove(id));
+        self.hosts
+            .restart_behind(host, behind, self.shared.is_some());
         if let Some((_, events)) = &self.shared {
             let _ = events.send(Event::Notice(Notice::PoolLostHost { host: name, cause }));
         }
-        if was_evicted || self.shared.is_some() {
-            // Only the link above these hosts broke, so restart their proxies.
-            for &id in &behind {
-                self.hosts
-                    .set_state(id, HostState::Starting, self.newest_launch);
-            }
-            self.adopt(behind, if was_evicted { self.fan_out } else { u32::MAX });
-        }
+
         if let Some((launch, reach)) = self.held_reach.take() {
             self.handle_message(launch, reach);
         }
     }
 
     fn change(&mut self, host: HostId, state: HostState) {
-        self.broadcast(&FromSession::Changed(host, state.clone()));
-        let listed = self
-            .shared
-            .iter()
-            .flat_map(|(pool_hosts, _)| &pool_hosts.hosts);
-        if let Some(position) = listed.map(|listed| listed.id).position(|id| id == host) {
-            self.slots.set_up(position, state == HostState::Up);
-        }
-        self.hosts.set_state(host, state, self.newest_launch);
-    }
-
-    fn adopt(&mut self, hosts: Vec<HostId>, fan_out: u32) {
-        if let Some(adopt) = self.hosts.adopt(hosts, fan_out) {
-            self.root.handle_down(adopt);
-        }
-    }
-
-    fn open_worlds(&self) -> HashSet<WorldId> {
-        let worlds = self
-            .launches
-            .iter()
-            .flat_map(|(&launch, LaunchState { open_worlds, .. })| {
-                open_worlds
-                    .iter()
-                    .map(move |&world| WorldId { launch, world })
-            });
-        worlds.collect()
-    }
-
-    fn order(&mut self, world_id: WorldId, order: Order) {
-        self.root.handle_down(Down::Order {
-            world_id,
-            to: None,
-            order,
-        });
-    }
-
-    fn reply(&self, launch: u32, message: FromSession) {
-        if let Some(LaunchState {
-            replies: Some(replies),
-            ..
-        }) = self.launches.get(&launch)
-        {
-            let _ = replies.send(message);
-        }
-    }
-
-    fn broadcast(&self, message: &FromSession) {
         self.launches
-            .keys()
-            .for_each(|&launch| self.reply(launch, message.clone()));
+            .broadcast(&FromSession::Changed(host, state.clone()));
+        self.slots.set_up(host, state == HostState::Up);
+        self.hosts.set_state(host, state);
+    }
+
+    /// Sends `order` to every open world, and returns those.
+    fn order_all(&mut self, order: &Order) -> HashSet<WorldId> {
+        let worlds = self.launches.open_worlds();
+        for &world_id in &worlds {
+            self.root.handle_down(Down::Order {
+                world_id,
+                to: None,
+                order: order.clone(),
+            });
+        }
+        worlds
     }
 }

@@ -1,11 +1,13 @@
 //! The hosts that a session has, or has tried to get, a proxy on.
 //!
 //! A host has one proxy, whatever it is called. A host that is down is tried again when a launch
-//! that came after the failure names it.
+//! that came after the failure names it. A host that an inner proxy cannot start is tried again from
+//! the root, so a cluster whose hosts may not log in to each other gets a flat launch without being
+//! asked for one. No I/O: the messages for the root come out of [`HostTable::poll_down`].
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 
-use rankrun_tree::protocol::{Down, HostId, Target};
+use rankrun_tree::protocol::{Down, HostId, LinkFailure, Target};
 
 use super::HostState;
 use super::pool_hosts::PoolHosts;
@@ -14,6 +16,10 @@ use crate::placement::Host;
 /// A host's name in lower case, the user and the ssh port.
 type Login = (String, Option<String>, Option<u16>);
 
+/// The fan-out at which the root starts every proxy itself.
+const FLAT: u32 = u32::MAX;
+
+/// The proxy of one host.
 struct HostRow {
     target: Target,
     state: HostState,
@@ -29,26 +35,37 @@ pub(super) struct HostTable {
     rows: Vec<HostRow>,
     /// The key of the launcher's own host is `None`, whatever the host is called.
     ids: HashMap<Option<Login>, HostId>,
+    fan_out: u32,
+    /// Evicted hosts whose links have yet to close.
+    evicting: HashSet<HostId>,
+    /// The number of the launch that connected last.
+    pub(super) newest_launch: u32,
+    to_root: VecDeque<Down>,
 }
 
 impl HostTable {
-    /// The id and state of each of `hosts`, and those of them whose proxies must now be started.
+    pub(super) fn new(fan_out: u32) -> Self {
+        Self {
+            fan_out,
+            ..Self::default()
+        }
+    }
+
+    /// The next message for the root node.
+    pub(super) fn poll_down(&mut self) -> Option<Down> {
+        self.to_root.pop_front()
+    }
+
+    /// The id and state of each of `hosts`. Starts the proxies that are missing.
     pub(super) fn resolve(
         &mut self,
         launch: u32,
         hosts: Vec<(Host, bool)>,
         pool_hosts: Option<&PoolHosts>,
-    ) -> (Vec<(HostId, HostState)>, Vec<HostId>) {
+    ) -> Vec<(HostId, HostState)> {
+        let wanted = hosts.iter().map(|(host, is_local)| (host, *is_local));
         let mut listed = pool_hosts
-            .into_iter()
-            .flat_map(|pool_hosts| {
-                let positions =
-                    pool_hosts.find(hosts.iter().map(|(host, is_local)| (host, *is_local)));
-                positions
-                    .into_iter()
-                    .map(|position| Some(pool_hosts.hosts[position?].id))
-            })
-            .collect::<Vec<_>>()
+            .map_or(Vec::new(), |pool| pool.find(wanted))
             .into_iter();
         let mut to_start = Vec::new();
         let named = hosts.into_iter().map(|(host, local)| {
@@ -65,7 +82,9 @@ impl HostTable {
             }
             (id, row.state.clone())
         });
-        (named.collect(), to_start)
+        let named = named.collect();
+        self.start(to_start, self.fan_out);
+        named
     }
 
     fn id_of(&mut self, host: Host, local: bool, new: &mut Vec<HostId>) -> HostId {
@@ -90,8 +109,8 @@ impl HostTable {
         })
     }
 
-    /// The message that has the root start these hosts, `fan_out` of them itself.
-    pub(super) fn adopt(&mut self, ids: Vec<HostId>, fan_out: u32) -> Option<Down> {
+    /// Has the root start the proxies of these hosts, `fan_out` of them itself.
+    fn start(&mut self, ids: Vec<HostId>, fan_out: u32) {
         let mut hosts = Vec::new();
         for id in ids {
             if let Some(row) = self.rows.get_mut(id as usize) {
@@ -102,12 +121,14 @@ impl HostTable {
         for (child, _) in rankrun_tree::split(hosts.clone(), fan_out) {
             self.rows[child.id as usize].is_direct = true;
         }
-        (!hosts.is_empty()).then_some(Down::Adopt { hosts, fan_out })
+        if !hosts.is_empty() {
+            self.to_root.push_back(Down::Adopt { hosts, fan_out });
+        }
     }
 
-    pub(super) fn set_state(&mut self, host: HostId, state: HostState, newest_launch: u32) {
+    pub(super) fn set_state(&mut self, host: HostId, state: HostState) {
         if let Some(row) = self.rows.get_mut(host as usize) {
-            (row.state, row.newest_launch_at_change) = (state, newest_launch);
+            (row.state, row.newest_launch_at_change) = (state, self.newest_launch);
         }
     }
 
@@ -116,9 +137,8 @@ impl HostTable {
         row.map(|row| row.target.name.clone()).unwrap_or_default()
     }
 
-    /// The hosts that were lost only because a host above them was. They count as starting from
-    /// now.
-    pub(super) fn restart_cut_off(&mut self) -> Vec<HostId> {
+    /// Restarts the proxies that were lost only because a host above them was.
+    pub(super) fn restart_cut_off(&mut self) {
         let mut cut_off = Vec::new();
         for HostRow { target, state, .. } in &mut self.rows {
             if matches!(state, HostState::Lost(lost, _) if *lost != target.name) {
@@ -126,20 +146,53 @@ impl HostTable {
                 cut_off.push(target.id);
             }
         }
-        cut_off
+        self.start(cut_off, self.fan_out);
     }
 
-    /// Whether this host has a proxy that can start others.
-    pub(super) fn can_relay(&self, host: HostId) -> bool {
-        self.rows
-            .get(host as usize)
-            .is_some_and(|row| row.state == HostState::Up && !row.target.local)
+    /// Takes those of `hosts` out of the tree whose proxies can start others.
+    pub(super) fn evict(&mut self, mut hosts: Vec<HostId>) {
+        let can_relay = |row: &HostRow| row.state == HostState::Up && !row.target.local;
+        hosts.retain(|&host| self.rows.get(host as usize).is_some_and(can_relay));
+        self.evicting.extend(&hosts);
+        self.to_root.push_back(Down::Disconnect(hosts));
     }
 
-    /// Whether it is an inner proxy that starts this host.
-    pub(super) fn is_indirect(&self, host: HostId) -> bool {
-        self.rows
+    /// Whether the link of some evicted host has yet to close.
+    pub(super) fn is_evicting(&self) -> bool {
+        !self.evicting.is_empty()
+    }
+
+    /// The proxy of `host` did not start. The root starts those that were to be `behind` it, and
+    /// tries `host` too unless it was the root that failed. Returns whether it does.
+    pub(super) fn retry_from_root(
+        &mut self,
+        host: HostId,
+        mut behind: Vec<HostId>,
+        cause: &LinkFailure,
+    ) -> bool {
+        let is_retried = self
+            .rows
             .get(host as usize)
-            .is_some_and(|row| !row.is_direct)
+            .is_some_and(|row| !row.is_direct);
+        if is_retried {
+            behind.push(host);
+            let host = self.name_of(host);
+            tracing::info!(host, %cause, "an inner proxy failed to start a host; trying from here");
+        }
+        self.start(behind, FLAT);
+        is_retried
+    }
+
+    /// The link to `host` broke. The hosts `behind` it are sound, so their proxies are restarted if
+    /// the session goes on: in a pool, or because `host` was evicted.
+    pub(super) fn restart_behind(&mut self, host: HostId, mut behind: Vec<HostId>, is_pool: bool) {
+        let was_evicted = self.evicting.remove(&host);
+        behind.retain(|id| !self.evicting.remove(id));
+        if was_evicted || is_pool {
+            for &id in &behind {
+                self.set_state(id, HostState::Starting);
+            }
+            self.start(behind, if was_evicted { self.fan_out } else { FLAT });
+        }
     }
 }

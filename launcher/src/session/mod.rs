@@ -12,6 +12,7 @@ pub(crate) mod client;
 pub(crate) mod dispatcher;
 mod host_table;
 mod join;
+mod launch_table;
 pub(crate) mod pool_hosts;
 pub(crate) mod slots;
 pub(crate) mod socket;
@@ -36,6 +37,8 @@ use crate::{Event, Failure, Job};
 
 /// How long hosts get to confirm that their ranks are stopped.
 pub(crate) const STOP_TIMEOUT: Duration = Duration::from_secs(2);
+/// Ample time for a message to be written to an idle link.
+pub(crate) const WRITE_TIME: Duration = Duration::from_millis(10);
 
 /// A handle to a session in this process. The session ends at [`shut_down`](Self::shut_down), or
 /// when its last handle and its last client are dropped.

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 
 use bytes::BytesMut;
 use rankrun::hosts::{Allocation, HostList, fold};
-use rankrun::placement::{PartRequest, Request};
+use rankrun::placement::{PartRequest, PlacementRequest};
 use rankrun_pinning::{BindOptions, HostResources};
 use rankrun_pmi::{Answer, Event, LocalRank, Server, WorldInfo};
 use rankrun_tree::protocol::{
@@ -218,12 +218,12 @@ fn link_frames() {
 }
 
 /// Places five ranks, if the hosts allow it.
-fn place(request: Request) {
+fn place(request: PlacementRequest) {
     let parts = vec![PartRequest {
         ranks: Some(5),
         hosts: None,
     }];
-    if let Ok(placement) = (Request { parts, ..request }).place(&[]) {
+    if let Ok(placement) = (PlacementRequest { parts, ..request }).place(&[]) {
         assert_eq!(placement.ranks_by_host().iter().sum::<u32>(), 5);
     }
 }
@@ -249,9 +249,9 @@ fn host_lists() {
                 .collect::<std::collections::BTreeSet<_>>()
         };
         assert_eq!(names(&fold(list.names()).parse().unwrap()), names(&list));
-        place(Request {
+        place(PlacementRequest {
             hosts: Some(list),
-            ..Request::default()
+            ..PlacementRequest::default()
         });
         true
     });
@@ -276,9 +276,9 @@ fn scheduler_variables() {
             .ok()
             .flatten()
             .filter(|found| found.hosts.entries().len() < 1000);
-        place(Request {
+        place(PlacementRequest {
             allocation: allocation.clone(),
-            ..Request::default()
+            ..PlacementRequest::default()
         });
         allocation.is_some()
     });

@@ -76,6 +76,11 @@ pub enum Report {
     Done,
 }
 
+impl Report {
+    /// What [`Done`](Self::Done) also says. A host that is done may never have sent these.
+    pub const IMPLIED_BY_DONE: [Self; 2] = [Self::Stopped, Self::RanksEnded];
+}
+
 /// How a rank ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankEnd {

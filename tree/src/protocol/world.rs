@@ -108,6 +108,11 @@ impl WorldSpec {
         })
     }
 
+    /// The ids of the hosts that have ranks, in the order of [`hosts`](Self::hosts).
+    pub fn host_ids(&self) -> impl Iterator<Item = HostId> {
+        self.hosts.iter().map(|(id, _)| *id)
+    }
+
     /// The host of one rank, as an index into [`hosts`](Self::hosts).
     pub fn host_index_of(&self, rank: u32) -> Option<usize> {
         let (_, run) = self

@@ -115,8 +115,9 @@ impl WorldRoute {
             }
             Report::Done => {
                 self.open.remove(&from);
-                self.handle_report(from, Report::Stopped, actions);
-                self.handle_report(from, Report::RanksEnded, actions);
+                for implied in Report::IMPLIED_BY_DONE {
+                    self.handle_report(from, implied, actions);
+                }
                 false
             }
             Report::UsesPmi => !std::mem::replace(&mut self.reported_uses_pmi, true),

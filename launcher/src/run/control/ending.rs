@@ -21,8 +21,11 @@ impl Control {
         self.end_gracefully(Failure::Signalled { signal, host }, signal, delay, now);
     }
 
-    /// Kills the launch at its owner's request.
-    pub(crate) fn cancel(&mut self, failure: Failure, now: Duration) {
+    /// Ends the launch at its owner's request: gracefully for a signal, and otherwise at once.
+    pub(crate) fn end(&mut self, failure: Failure, now: Duration) {
+        if let Failure::Signalled { signal, host } = failure {
+            return self.terminate(signal, host, now);
+        }
         // A cancel during the grace period only cuts that short, and adds no failure.
         if std::mem::replace(&mut self.was_told_to_end, true) {
             self.kill(Ending::KILL);

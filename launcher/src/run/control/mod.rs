@@ -25,11 +25,16 @@ pub(crate) use self::worlds::Worlds;
 use crate::report::outcome::causes::FailureLog;
 use crate::{Event, Failure, Notice, Outcome, RankExit};
 
-/// The job's settings that decide when a launch ends.
+/// The job's settings that decide when a launch ends or counts as stalled.
+#[derive(Default)]
 pub(crate) struct ControlRules {
     pub(crate) grace: Duration,
     pub(crate) time_limit: Option<Duration>,
     pub(crate) abort_on_failure: Option<bool>,
+    /// How long a start-up fence may last before it is reported.
+    pub(crate) stall_timeout: Option<Duration>,
+    /// The caller's variables that the ranks did not get, which such a report names.
+    pub(crate) withheld: Vec<String>,
 }
 
 /// What [`Control`] wants its caller to do.
@@ -84,6 +89,7 @@ pub(crate) struct Control {
 impl Control {
     pub(crate) fn new(rules: ControlRules) -> Self {
         Self {
+            watch: Watch::new(&rules),
             rules,
             worlds: Worlds::default(),
             stage: Stage::Running,
@@ -95,7 +101,7 @@ impl Control {
             has_reported_closed_socket: false,
             hung_files: Vec::new(),
             held_signals: Vec::new(),
-            watch: Watch::default(),
+
             actions: VecDeque::new(),
         }
     }
@@ -143,7 +149,7 @@ impl Control {
     /// Starts one more world, and returns its number.
     pub(crate) fn start_world(&mut self, spec: WorldSpec) -> u32 {
         let spec = Arc::new(spec);
-        let mut hosts: Vec<_> = spec.hosts.iter().map(|(id, _)| *id).collect();
+        let mut hosts: Vec<_> = spec.host_ids().collect();
         hosts.sort_unstable();
         tracing::info!(
             ranks = spec.world.size,
@@ -353,8 +359,7 @@ impl Control {
             }
             Report::Done => {
                 world.is_done = true;
-                // `Done` implies these two reports, which may never have been sent.
-                for report in [Report::Stopped, Report::RanksEnded] {
+                for report in Report::IMPLIED_BY_DONE {
                     self.handle_report(number, report, now);
                 }
             }

@@ -102,12 +102,7 @@ mod tests {
 
     #[test]
     fn one_signal_to_many_processes_is_one_order_and_a_repeat_is_another() {
-        let rules = ControlRules {
-            grace: Duration::ZERO,
-            time_limit: None,
-            abort_on_failure: None,
-        };
-        let mut control = Control::new(rules);
+        let mut control = Control::new(ControlRules::default());
         let proxy = |host| Recipient::Proxy { host, world: 0 };
         let mut orders_after = |by| {
             control.hold_signal(

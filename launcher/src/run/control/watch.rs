@@ -11,7 +11,7 @@ use rankrun_tree::protocol::{Activity, Depth, HostId, Order, Phase, RankView, Re
 use tokio::sync::oneshot;
 
 use super::worlds::Worlds;
-use super::{Control, ControlAction};
+use super::{Control, ControlAction, ControlRules};
 use crate::{Event, Failure, RankStatus, Stall, StallReason, Survey};
 
 /// A rank that died within this time before the launcher's SIGTERM is assumed to have got it too.
@@ -63,11 +63,6 @@ pub(super) struct Watch {
 }
 
 impl Control {
-    /// Reports a start-up fence that lasts `after`, with the names of the variables `withheld`.
-    pub(crate) fn watch_for_stalls(&mut self, after: Option<Duration>, withheld: Vec<String>) {
-        (self.watch.stall_after, self.watch.withheld) = (after, withheld);
-    }
-
     /// Surveys the ranks for the launch's owner.
     pub(crate) fn survey(&mut self, depth: Depth, answer: oneshot::Sender<Survey>, now: Duration) {
         self.watch
@@ -76,6 +71,14 @@ impl Control {
 }
 
 impl Watch {
+    pub(super) fn new(rules: &ControlRules) -> Self {
+        Self {
+            stall_after: rules.stall_timeout,
+            withheld: rules.withheld.clone(),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn deadline(&self, worlds: &Worlds) -> Option<Duration> {
         let stalls = worlds.iter().filter_map(|(_, world)| world.watch.stall_due);
         stalls

@@ -16,7 +16,7 @@ use rankrun_tree::protocol::{HostId, Order, OutputSpec, Stream, WorldSpec};
 
 use self::files::{OutputFiles, Sinks};
 use super::control::Worlds;
-use crate::launch::{Command, Launch};
+use crate::launch::{Launch, RankCommand};
 use crate::stdio::FileOp;
 use crate::{Event, Failure, Job, Output, Sink};
 
@@ -78,8 +78,7 @@ impl Delivery {
         world: u32,
     ) -> Result<(), Failure> {
         spec.outputs = self.specs.clone();
-        spec.stdio.line_buffer = first.stdio.line_buffer;
-        spec.stdio.raw = first.stdio.raw;
+
         spec.stdio.shared_files = self.files.shared(first, spec, world);
         self.files.check_spawned(spec, world)?;
         let sinks = self.files.open_later(spec, world);
@@ -128,7 +127,7 @@ impl Delivery {
             for sink in self.sinks(world, stream).to_vec() {
                 if let Some(op) = op(&sink).filter(|_| !self.is_dropping[stream as usize]) {
                     self.unwritten[stream as usize] += 1;
-                    sink.queue(op, report(launch, &sink, world, stream, 0));
+                    sink.queue(op, on_written(launch, &sink, world, stream, 0));
                 }
             }
         }
@@ -166,6 +165,12 @@ impl Delivery {
     ) {
         let cost = flow_control::cost(&bytes);
         let index = stream as usize;
+        let event = move |bytes| Event::Output {
+            world,
+            rank,
+            stream,
+            bytes,
+        };
         let sinks = self.sinks(world, stream);
         match sinks.get(rank as usize).or(sinks.first()).cloned() {
             _ if self.is_dropping[index] => self.return_credit(launch, world, stream, cost),
@@ -190,7 +195,7 @@ impl Delivery {
                     }
                 }
                 self.unwritten[index] += 1;
-                let report = report(launch, &sink, world, stream, cost);
+                let on_written = on_written(launch, &sink, world, stream, cost);
                 // If the output is also sent as an event, its credit returns when the event is
                 // taken, so the slower of the two readers sets the pace.
                 let copy = launch
@@ -199,26 +204,12 @@ impl Delivery {
                     .then(|| (launch.events.clone(), bytes.clone()));
                 sink.queue(FileOp::Write(bytes), move |result| {
                     match copy.filter(|_| result.is_ok()) {
-                        Some((events, bytes)) => {
-                            _ = events.send(Event::Output {
-                                world,
-                                rank,
-                                stream,
-                                bytes,
-                            })
-                        }
-                        None => report(result),
+                        Some((events, bytes)) => _ = events.send(event(bytes)),
+                        None => on_written(result),
                     }
                 });
             }
-            None => {
-                _ = launch.events.send(Event::Output {
-                    world,
-                    rank,
-                    stream,
-                    bytes,
-                })
-            }
+            None => _ = launch.events.send(event(bytes)),
         }
     }
 
@@ -295,7 +286,7 @@ fn terminal_like(sink: &Sink) -> OutputSpec {
 }
 
 /// The callback that reports the result of an operation on `sink` to the launch.
-fn report(
+fn on_written(
     launch: &Launch,
     sink: &Sink,
     world: u32,
@@ -311,12 +302,8 @@ fn report(
                 Failure::system(format!("write the job's {}", stream.name()), &errno.into())
             }
         };
-        let _ = commands.send(Command::Delivered(
-            world,
-            stream,
-            cost,
-            result.map_err(failure),
-        ));
+        let delivered = RankCommand::Delivered(world, stream, cost, result.map_err(failure));
+        let _ = commands.send(delivered.into());
     }
 }
 

@@ -218,7 +218,7 @@ fn hosts_of(worlds: &Worlds, members: &[Member]) -> Option<BTreeSet<HostId>> {
         let world = worlds.get_running(member.world)?;
         match member.rank {
             Some(rank) => hosts.extend([world.host_of(rank)?]),
-            None => hosts.extend(world.spec.hosts.iter().map(|(host, _)| host)),
+            None => hosts.extend(world.spec.host_ids()),
         }
     }
     Some(hosts)

@@ -185,12 +185,7 @@ impl HostLoad<'_> {
 
     fn list(&self, slots: impl IntoIterator<Item = u32>) -> Result<HostList, hosts::Fault> {
         let used = self.hosts.iter().zip(slots).filter(|(_, slots)| *slots > 0);
-        let entries = used.map(|(host, slots)| {
-            let entry = Entry::new(&host.name)?.with_slots(slots);
-            host.user
-                .iter()
-                .try_fold(entry, |entry, user| entry.with_user(user))
-        });
-        entries.collect()
+        used.map(|(host, slots)| Ok(Entry::for_host(host)?.with_slots(slots)))
+            .collect()
     }
 }

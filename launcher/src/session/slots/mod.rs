@@ -14,6 +14,7 @@ mod tests;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use rankrun_pinning::Share;
+use rankrun_tree::protocol::HostId;
 use serde::{Deserialize, Serialize};
 
 use self::host_slots::HostSlots;
@@ -31,8 +32,7 @@ pub(crate) struct SlotRequest {
 /// What a launch wants of one host.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct HostRequest {
-    /// A position in the pool's hosts.
-    pub(crate) host: usize,
+    pub(crate) host: HostId,
     /// How many ranks the host would get outside the pool.
     pub(crate) usual: u32,
     /// The most ranks that may be moved to the host.
@@ -66,15 +66,14 @@ pub(crate) enum RelocationPolicy {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum SlotAnswer {
     Granted(Vec<Grant>),
-    /// The hosts at these positions are down. A launch that waits for slots must ask again.
-    Down(Vec<usize>),
+    /// These hosts are down. A launch that waits for slots must ask again.
+    Down(Vec<HostId>),
 }
 
 /// The slots that a launch holds on one host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Grant {
-    /// A position in the pool's hosts.
-    pub(crate) host: usize,
+    pub(crate) host: HostId,
     pub(crate) ranks: u32,
     pub(crate) share: Share,
 }
@@ -96,6 +95,7 @@ enum WaitState {
 
 #[derive(Default)]
 pub(crate) struct Slots {
+    /// Indexed by [`HostId`]. A host that is not the pool's has no slots.
     hosts: Vec<HostSlots>,
     waiting: BTreeMap<u32, Waiting>,
     held: HashMap<u32, Vec<Grant>>,
@@ -104,9 +104,14 @@ pub(crate) struct Slots {
 
 impl Slots {
     /// An allocator for hosts with these numbers of slots.
-    pub(crate) fn new(hosts: impl IntoIterator<Item = u32>) -> Self {
+    pub(crate) fn new(slots: impl IntoIterator<Item = (HostId, u32)>) -> Self {
+        let mut hosts = Vec::new();
+        for (id, slots) in slots {
+            hosts.resize_with(hosts.len().max(id as usize + 1), || HostSlots::new(0));
+            hosts[id as usize].slots = slots;
+        }
         Self {
-            hosts: hosts.into_iter().map(HostSlots::new).collect(),
+            hosts,
             ..Self::default()
         }
     }
@@ -129,7 +134,7 @@ impl Slots {
     pub(crate) fn release(&mut self, launch: u32) {
         self.waiting.remove(&launch);
         for Grant { host, share, .. } in self.held.remove(&launch).unwrap_or_default() {
-            self.hosts[host].release(&share.slots);
+            self.hosts[host as usize].release(&share.slots);
         }
         self.serve();
     }
@@ -138,9 +143,12 @@ impl Slots {
         self.waiting.contains_key(&launch)
     }
 
-    /// The host at this position in the pool's hosts is lost, or is back.
-    pub(crate) fn set_up(&mut self, host: usize, is_up: bool) {
-        self.hosts[host].is_up = is_up;
+    /// A host is lost, or is back. One that is not the pool's is ignored.
+    pub(crate) fn set_up(&mut self, host: HostId, is_up: bool) {
+        match self.hosts.get_mut(host as usize) {
+            Some(host) if host.slots > 0 => host.is_up = is_up,
+            _ => return,
+        }
         for (launch, waiting) in std::mem::take(&mut self.waiting) {
             match waiting.state {
                 WaitState::Replanning => drop(self.waiting.insert(launch, waiting)),
@@ -151,7 +159,9 @@ impl Slots {
     }
 
     fn answer_down(&mut self, launch: u32) {
-        let down = (0..self.hosts.len()).filter(|&host| !self.hosts[host].is_up);
+        let down = (0..)
+            .zip(&self.hosts)
+            .filter_map(|(id, host)| (!host.is_up).then_some(id));
         self.answers
             .push_back((launch, SlotAnswer::Down(down.collect())));
     }
@@ -180,29 +190,33 @@ impl Slots {
     }
 
     fn is_usable(&self, request: &SlotRequest, wanted: &HostRequest) -> bool {
-        self.hosts[wanted.host].is_up || request.retries_hosts && wanted.usual > 0
+        self.hosts[wanted.host as usize].is_up || request.retries_hosts && wanted.usual > 0
     }
 
     /// Grants every request that fits now. One that must wait closes its hosts to later launches.
     fn serve(&mut self) {
-        let mut is_open = vec![true; self.hosts.len()];
+        let mut is_open = Vec::from_iter(self.hosts.iter().map(|host| host.slots > 0));
         let mut next = 0;
         while is_open.contains(&true)
             && let Some((&launch, Waiting { request, state })) = self.waiting.range(next..).next()
         {
             next = launch.saturating_add(1);
-            if !request.hosts.iter().any(|wanted| is_open[wanted.host]) {
+            if !request
+                .hosts
+                .iter()
+                .any(|wanted| is_open[wanted.host as usize])
+            {
                 continue;
             }
-            let free = |wanted: &HostRequest| match is_open[wanted.host] {
-                true => self.hosts[wanted.host].free(wanted),
+            let free = |wanted: &HostRequest| match is_open[wanted.host as usize] {
+                true => self.hosts[wanted.host as usize].free(wanted),
                 false => 0,
             };
             let Some(counts) = self.fit(request, *state, free) else {
                 request
                     .hosts
                     .iter()
-                    .for_each(|wanted| is_open[wanted.host] = false);
+                    .for_each(|wanted| is_open[wanted.host as usize] = false);
                 continue;
             };
             let used = request
@@ -211,7 +225,7 @@ impl Slots {
                 .zip(counts)
                 .filter(|(_, ranks)| *ranks > 0);
             let grants = used.map(|(wanted, ranks)| {
-                let host_slots = &mut self.hosts[wanted.host];
+                let host_slots = &mut self.hosts[wanted.host as usize];
                 let slots = host_slots.take(wanted, ranks);
                 Grant {
                     host: wanted.host,
@@ -244,7 +258,7 @@ impl Slots {
         let (hosts, relocation) = (&request.hosts, request.relocation);
         let free = |wanted: &HostRequest| u32::from(self.is_usable(request, wanted)) * free(wanted);
         let holds = |wanted: &HostRequest, ranks| {
-            (state == WaitState::TooLarge || ranks <= self.hosts[wanted.host].slots)
+            (state == WaitState::TooLarge || ranks <= self.hosts[wanted.host as usize].slots)
                 && wanted.cost(ranks) <= free(wanted)
         };
         let usual = hosts.iter().map(|wanted| wanted.usual);

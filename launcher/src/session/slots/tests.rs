@@ -10,7 +10,7 @@ use super::*;
 /// A request on the first hosts, which would usually get these ranks.
 fn slot_request(slots: &Slots, usual: &[u32], relocation: RelocationPolicy) -> SlotRequest {
     let wanted = |(host, &usual): (usize, _)| HostRequest {
-        host,
+        host: host as HostId,
         usual,
         most: u32::MAX,
         cells: slots.hosts[host].slots,
@@ -49,7 +49,7 @@ fn answers(slots: &mut Slots) -> Vec<String> {
 
 #[test]
 fn a_launch_moves_to_one_free_host_before_it_is_split() {
-    let mut slots = Slots::new([4; 2]);
+    let mut slots = Slots::new((0..).zip([4; 2]));
     slots.request(0, slot_request(&slots, &[2, 0], RelocationPolicy::Together));
     slots.request(1, slot_request(&slots, &[3, 0], RelocationPolicy::Together));
     slots.request(2, slot_request(&slots, &[3, 0], RelocationPolicy::Together));
@@ -61,7 +61,7 @@ fn a_launch_moves_to_one_free_host_before_it_is_split() {
 
 #[test]
 fn ranks_per_host_and_cyclic_launches_keep_their_shape() {
-    let mut slots = Slots::new([2, 4, 4]);
+    let mut slots = Slots::new((0..).zip([2, 4, 4]));
     slots.request(
         0,
         slot_request(&slots, &[1, 0, 0], RelocationPolicy::Nowhere),
@@ -77,7 +77,7 @@ fn ranks_per_host_and_cyclic_launches_keep_their_shape() {
 
 #[test]
 fn a_small_launch_passes_a_waiting_one_only_on_other_hosts() {
-    let mut slots = Slots::new([2; 2]);
+    let mut slots = Slots::new((0..).zip([2; 2]));
     slots.request(0, slot_request(&slots, &[1, 0], RelocationPolicy::Nowhere));
     slots.request(1, slot_request(&slots, &[2, 0], RelocationPolicy::Nowhere));
     slots.request(2, slot_request(&slots, &[1, 0], RelocationPolicy::Nowhere));
@@ -91,7 +91,7 @@ fn a_small_launch_passes_a_waiting_one_only_on_other_hosts() {
 
 #[test]
 fn ranks_take_whole_cells_and_neighbours_where_they_can() {
-    let mut slots = Slots::new([12]);
+    let mut slots = Slots::new((0..).zip([12]));
     let one = slot_request(&slots, &[1], RelocationPolicy::Nowhere);
     slots.request(0, one.clone());
     slots.request(1, in_cells(one.clone(), 4, 1));
@@ -107,7 +107,7 @@ fn ranks_take_whole_cells_and_neighbours_where_they_can() {
 
 #[test]
 fn a_launch_keeps_its_turn_while_it_replans_for_a_lost_host() {
-    let mut slots = Slots::new([2; 2]);
+    let mut slots = Slots::new((0..).zip([2; 2]));
     slots.request(0, slot_request(&slots, &[1, 0], RelocationPolicy::Together));
     slots.request(1, slot_request(&slots, &[2, 2], RelocationPolicy::Together));
     slots.request(2, slot_request(&slots, &[1, 0], RelocationPolicy::Together));
@@ -122,7 +122,7 @@ fn a_launch_keeps_its_turn_while_it_replans_for_a_lost_host() {
 
 #[test]
 fn launches_that_try_a_lost_host_again_take_turns_on_it() {
-    let mut slots = Slots::new([1]);
+    let mut slots = Slots::new((0..).zip([1]));
     slots.set_up(0, false);
     let mut retry = slot_request(&slots, &[1], RelocationPolicy::Nowhere);
     retry.retries_hosts = true;
@@ -136,7 +136,7 @@ fn launches_that_try_a_lost_host_again_take_turns_on_it() {
 
 #[test]
 fn a_launch_that_is_too_large_waits_for_the_whole_of_its_hosts() {
-    let mut slots = Slots::new([2; 3]);
+    let mut slots = Slots::new((0..).zip([2; 3]));
     slots.request(
         0,
         slot_request(&slots, &[1, 0, 0], RelocationPolicy::Nowhere),
@@ -158,6 +158,14 @@ fn a_launch_that_is_too_large_waits_for_the_whole_of_its_hosts() {
     assert_eq!(answers(&mut slots), ["1: 0[0, 1] 1[0, 1]"]);
 }
 
+#[test]
+fn a_host_outside_the_pool_is_never_named_as_down() {
+    let mut slots = Slots::new([(0, 2), (2, 2)]);
+    (1..4).for_each(|host| slots.set_up(host, false));
+    slots.request(0, None);
+    assert_eq!(answers(&mut slots), ["0: [2] down"]);
+}
+
 /// The ranks on each host, the relocation policy, the cells of a host and those of a rank.
 fn any_request() -> impl Strategy<Value = ([u32; 3], RelocationPolicy, u32, u32)> {
     use RelocationPolicy::*;
@@ -171,9 +179,9 @@ proptest! {
     #[test]
     fn no_slot_is_shared_and_every_request_is_granted(
         hosts in proptest::collection::vec(1..7u32, 3),
-        steps in proptest::collection::vec((any_request(), any::<Option<usize>>(), 0..30usize), 1..30),
+        steps in proptest::collection::vec((any_request(), any::<Option<usize>>(), 0..30u32), 1..30),
     ) {
-        let mut slots = Slots::new(hosts.clone());
+        let mut slots = Slots::new((0..).zip(hosts.clone()));
         let (mut running, mut requests) = (Vec::<(u32, Vec<Grant>)>::new(), HashMap::new());
         let mut steps = (0..).zip(steps);
         loop {
@@ -207,9 +215,9 @@ proptest! {
             }
             let mut seen = BTreeSet::new();
             for Grant { host, ranks, share } in running.iter().flat_map(|(_, grants)| grants) {
-                prop_assert!(share.slots.len() >= hosts[*host].min(*ranks) as usize);
+                prop_assert!(share.slots.len() >= hosts[*host as usize].min(*ranks) as usize);
                 for &slot in &share.slots {
-                    prop_assert!(slot < hosts[*host] && seen.insert((*host, slot)));
+                    prop_assert!(slot < hosts[*host as usize] && seen.insert((*host, slot)));
                 }
             }
         }

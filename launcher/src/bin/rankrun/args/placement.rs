@@ -7,7 +7,7 @@ use clap::Args;
 use rankrun::Job;
 use rankrun::hosts::{self, Allocation, Entry, HostList, fold};
 use rankrun::pinning::{AcrossHosts, Level};
-use rankrun::placement::Request;
+use rankrun::placement::PlacementRequest;
 
 use super::values;
 use super::values::{InvalidCount, Variables};
@@ -277,7 +277,7 @@ fn follow_rank_file(job: &mut Job, names: &[String]) -> Result<(), UsageError> {
         )));
     }
 
-    let hosts_of = |request: &Request| {
+    let hosts_of = |request: &PlacementRequest| {
         request
             .hosts()
             .map_err(|error| UsageError(error.to_string()))

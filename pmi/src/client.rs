@@ -3,13 +3,13 @@
 //! One command is in flight at a time. Text that the chosen version cannot carry is refused before
 //! it is sent, so it can never be read as another field or command.
 
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::str::FromStr;
 
 use bytes::BytesMut;
+use nix::sys::socket::{MsgFlags, recv, send};
 
 use crate::codec::{Command, Dialect, Message};
 use crate::{ProtocolError, Spawn, limits};
@@ -74,6 +74,9 @@ impl Client {
     }
 
     /// Connects with the given version, as `PMI_FD` or `PMI_PORT` says.
+    ///
+    /// The client uses `PMI_FD` itself and never closes it, so a later session can use it too. The
+    /// program must leave it open while the client lives.
     pub fn from_env_with(version: Version) -> Result<Self> {
         let mut client = match variable::<String>("PMI_PORT") {
             Ok(address) if variable::<RawFd>("PMI_FD").is_err() => {
@@ -82,9 +85,16 @@ impl Client {
                 Self::open(socket.into(), version, variable("PMI_ID")?, None)
             }
             _ => {
-                let socket = inherited(variable("PMI_FD")?)?;
+                let fd @ 0.. = variable("PMI_FD")? else {
+                    return Err(ClientError::Environment("PMI_FD"));
+                };
                 let size = variable("PMI_SIZE")?;
-                Self::open(socket, version, variable("PMI_RANK")?, Some(size))
+                Self::handshake(
+                    Socket::Inherited(fd),
+                    version,
+                    variable("PMI_RANK")?,
+                    Some(size),
+                )
             }
         }?;
         client.spawned |= variable("PMI_SPAWNED").is_ok_and(|flag: u8| flag == 1);
@@ -93,6 +103,10 @@ impl Client {
 
     /// Opens a session on a connected socket. Without a `size`, it opens as in port mode.
     pub fn open(socket: OwnedFd, version: Version, rank: u32, size: Option<u32>) -> Result<Self> {
+        Self::handshake(Socket::Owned(socket), version, rank, size)
+    }
+
+    fn handshake(socket: Socket, version: Version, rank: u32, size: Option<u32>) -> Result<Self> {
         let mut client = Self {
             transport: Transport::new(socket),
             rank,
@@ -188,7 +202,7 @@ impl Client {
         self.transport.call(&command).map(drop)
     }
 
-    /// Waits until every rank has come here.
+    /// Waits until every rank of the world has called this, and receives the keys that they put.
     pub fn fence(&mut self) -> Result<()> {
         self.transport.call(&Command::Fence).map(drop)
     }
@@ -266,21 +280,42 @@ fn variable<T: FromStr>(name: &'static str) -> Result<T> {
     value.ok_or(ClientError::Environment(name))
 }
 
-/// A copy of an inherited descriptor. The original stays open, for a later session.
-#[allow(unsafe_code)]
-fn inherited(fd: RawFd) -> Result<OwnedFd> {
-    if fd < 0 {
-        return Err(ClientError::Environment("PMI_FD"));
+/// A connected socket of any family.
+#[derive(Debug)]
+enum Socket {
+    Owned(OwnedFd),
+    /// `PMI_FD`, which belongs to the whole process.
+    Inherited(RawFd),
+}
+
+impl Socket {
+    fn fd(&self) -> RawFd {
+        match self {
+            Self::Owned(fd) => fd.as_raw_fd(),
+            Self::Inherited(fd) => *fd,
+        }
     }
-    // SAFETY: the launcher opened this descriptor for PMI, and nothing here closes it. It is
-    // borrowed for one `dup`, which fails cleanly if a wrapper has closed it.
-    Ok(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?)
+}
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(recv(self.fd(), buffer, MsgFlags::empty())?)
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(send(self.fd(), bytes, MsgFlags::empty())?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Debug)]
 struct Transport {
-    /// A `File`, because that reads and writes any kind of socket.
-    socket: File,
+    socket: Socket,
     dialect: Dialect,
     output: BytesMut,
     input: Vec<u8>,
@@ -289,9 +324,9 @@ struct Transport {
 }
 
 impl Transport {
-    fn new(socket: OwnedFd) -> Self {
+    fn new(socket: Socket) -> Self {
         Self {
-            socket: socket.into(),
+            socket,
             dialect: Dialect::V1,
             output: BytesMut::new(),
             input: Vec::new(),
@@ -299,6 +334,7 @@ impl Transport {
         }
     }
 
+    /// Refuses text that PMI-1 would read as more than one field.
     fn word<'t>(&self, text: &'t [u8]) -> Result<&'t [u8]> {
         let breaks = text.iter().any(u8::is_ascii_whitespace) || text.ends_with(b"\\");
         if self.dialect == Dialect::V1 && breaks {

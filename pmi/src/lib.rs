@@ -18,6 +18,7 @@
 //! assert!(reply.starts_with(b"cmd=response_to_init "));
 //! # Ok::<(), rankrun_pmi::ProtocolError>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod client;
 mod codec;

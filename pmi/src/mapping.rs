@@ -3,7 +3,7 @@
 //! The text is `(vector,(first_host,hosts,ranks_per_host),...)`. Only plain triples are used, and
 //! they cover every rank: Intel MPI does not repeat a short pattern, and both it and MPICH 4 crash
 //! on the newer notations. Without a mapping all clients find their neighbours by themselves, so
-//! none is better than a cut one.
+//! sending no mapping is better than sending a truncated one.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,4 @@
-//! The client against the server, over a real socket.
+//! Tests of the client against the server, over a real socket.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -8,7 +8,8 @@ use rankrun_pmi::{
     Spawn, SpawnProgram, Value, Version, WorldInfo,
 };
 
-/// Serves a world of one rank until the client hangs up. Returns what it asked of the launcher.
+/// Serves a world of one rank until the client closes the socket, and returns the client's requests
+/// for the launcher. Without a `rank`, the client must name its own, as in port mode.
 fn serve(mut socket: UnixStream, rank: Option<u32>) -> Vec<LauncherRequest> {
     let world = WorldInfo {
         universe_size: Some(8),
@@ -37,6 +38,7 @@ fn serve(mut socket: UnixStream, rank: Option<u32>) -> Vec<LauncherRequest> {
     requests
 }
 
+/// The answer of a stand-in launcher, which knows only the service `ocean`.
 fn answer(request: &LauncherRequest) -> Answer {
     match request {
         LauncherRequest::Publish { .. } => Answer::Done,

@@ -1,10 +1,11 @@
-//! `PMI_process_mapping` says what the placement is, or is withheld.
+//! Tests that `PMI_process_mapping` describes the placement exactly, or is left out if too long.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rankrun_pmi::{limits, process_mapping};
 
-/// Each rank's host, as a client that does not repeat patterns reads it.
+/// Each rank's host according to `mapping`. Like Intel MPI, this reads the triples once and does
+/// not repeat them.
 fn expand(mapping: &str) -> Vec<usize> {
     let triples = mapping.strip_prefix("(vector,(").unwrap();
     let mut hosts = Vec::new();

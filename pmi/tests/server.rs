@@ -1,4 +1,4 @@
-//! The server, spoken to in the words that real clients use.
+//! Tests of the server, with the exact messages that MPI libraries send.
 
 use bytes::Bytes;
 use rankrun_pmi::{
@@ -9,10 +9,10 @@ use rankrun_pmi::{
 const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1\n";
 const INIT_V2: &str = "cmd=init pmi_version=2 pmi_subversion=0\n";
 
-/// One host of a world of four ranks.
-struct Host(Server);
+/// The server of one host, in a world of four ranks.
+struct TestServer(Server);
 
-impl Host {
+impl TestServer {
     fn new(ranks: &[u32]) -> Self {
         let world = WorldInfo {
             universe_size: Some(9),
@@ -23,24 +23,29 @@ impl Host {
         Self(Server::new(world, ranks.collect()))
     }
 
-    /// Connects a rank in PMI-2; `threaded` is what marks Slurm's client.
-    fn connect_v2(&mut self, rank: u32, more: &str) -> Connection {
+    /// Connects a rank with PMI-2, and appends `extra_fields` to its `fullinit`. With a `threaded`
+    /// field the server takes the client for Slurm's, which escapes `;`.
+    fn connect_v2(&mut self, rank: u32, extra_fields: &str) -> Connection {
         let socket = self.0.connect(None);
-        self.say(socket, INIT_V2);
-        self.say_v2(socket, &format!("cmd=fullinit;pmirank={rank};{more}"));
+        self.send(socket, INIT_V2);
+        self.send_v2(
+            socket,
+            &format!("cmd=fullinit;pmirank={rank};{extra_fields}"),
+        );
         socket
     }
 
-    /// Sends byte by byte, and returns all replies.
-    fn say(&mut self, socket: Connection, text: &str) -> String {
+    /// Sends `text` one byte at a time, to test every split of a message. Returns all replies.
+    fn send(&mut self, socket: Connection, text: &str) -> String {
         for byte in text.bytes() {
             self.0.handle_bytes(socket, &[byte]).unwrap();
         }
         self.replies()
     }
 
-    fn say_v2(&mut self, socket: Connection, body: &str) -> String {
-        self.say(socket, &format!("{:<6}{body}", body.len()))
+    /// As [`Self::send`], with the length field of PMI-2 ahead of `body`.
+    fn send_v2(&mut self, socket: Connection, body: &str) -> String {
+        self.send(socket, &format!("{:<6}{body}", body.len()))
     }
 
     fn replies(&mut self) -> String {
@@ -60,19 +65,21 @@ impl Host {
     }
 }
 
+/// A PMI-2 reply as the server frames it.
 fn v2(body: &str) -> String {
     format!("{:>6}{body}", body.len())
 }
 
+/// The error that the server gives for `input` from rank 0.
 fn refusal(input: &[u8]) -> String {
-    let mut host = Host::new(&[0, 1]);
+    let mut host = TestServer::new(&[0, 1]);
     let socket = host.0.connect(Some(0));
     host.0.handle_bytes(socket, input).unwrap_err().to_string()
 }
 
 #[test]
 fn a_pmi1_session_opens_and_closes() {
-    let mut host = Host::new(&[2]);
+    let mut host = TestServer::new(&[2]);
     let socket = host.0.connect(Some(2));
     for (command, reply) in [
         (INIT, "response_to_init pmi_version=1 pmi_subversion=1 rc=0"),
@@ -98,7 +105,7 @@ fn a_pmi1_session_opens_and_closes() {
         (INIT, "response_to_init pmi_version=1 pmi_subversion=1 rc=0"),
         ("cmd=finalize\n", "finalize_ack"),
     ] {
-        assert_eq!(host.say(socket, command), format!("cmd={reply}\n"));
+        assert_eq!(host.send(socket, command), format!("cmd={reply}\n"));
     }
     assert_eq!(
         host.events(),
@@ -108,10 +115,10 @@ fn a_pmi1_session_opens_and_closes() {
 
 #[test]
 fn in_port_mode_the_client_names_its_rank() {
-    let mut host = Host::new(&[2, 3]);
+    let mut host = TestServer::new(&[2, 3]);
     let socket = host.0.connect(None);
     assert_eq!(
-        host.say(socket, "cmd=initack pmiid=3\n"),
+        host.send(socket, "cmd=initack pmiid=3\n"),
         "cmd=initack\ncmd=set size=4\ncmd=set rank=3\ncmd=set debug=0\n"
     );
     assert_eq!(host.0.rank_of(socket), Some(3));
@@ -127,20 +134,20 @@ fn in_port_mode_the_client_names_its_rank() {
 
 #[test]
 fn a_fence_carries_puts_between_hosts_and_versions() {
-    let (mut a, mut b) = (Host::new(&[0, 1]), Host::new(&[2]));
+    let (mut a, mut b) = (TestServer::new(&[0, 1]), TestServer::new(&[2]));
     let (first, second) = (a.0.connect(Some(0)), a.0.connect(Some(1)));
     let third = b.connect_v2(2, "threaded=FALSE;");
 
-    a.say(first, "cmd=put kvsname=job key=k[0] value=old\n");
-    a.say(
+    a.send(first, "cmd=put kvsname=job key=k[0] value=old\n");
+    a.send(
         first,
         "cmd=put kvsname=job key=k[0] value=a=b;c\ncmd=barrier_in\n",
     );
     assert_eq!(a.events(), [Event::Init { rank: 0 }, Event::FenceEntered]);
     assert!(a.0.in_fence(0) && !a.0.in_fence(1));
-    assert_eq!(a.say(second, "cmd=barrier_in\n"), "");
-    b.say_v2(third, "cmd=kvs-put;key=k2;value=x;;y;");
-    b.say_v2(third, "cmd=kvs-fence;thrid=7;");
+    assert_eq!(a.send(second, "cmd=barrier_in\n"), "");
+    b.send_v2(third, "cmd=kvs-put;key=k2;value=x;;y;");
+    b.send_v2(third, "cmd=kvs-fence;thrid=7;");
 
     let all = Bytes::from([a.fence_chunks(), b.fence_chunks()].concat().concat());
     for host in [&mut a, &mut b] {
@@ -150,29 +157,32 @@ fn a_fence_carries_puts_between_hosts_and_versions() {
     assert_eq!(a.replies(), "cmd=barrier_out\ncmd=barrier_out\n");
     assert_eq!(b.replies(), v2("cmd=kvs-fence-response;thrid=7;rc=0;"));
     assert!(
-        a.say(second, "cmd=get kvsname=job key=k2\n")
+        a.send(second, "cmd=get kvsname=job key=k2\n")
             .ends_with(" value=x;y\n")
     );
     assert_eq!(
-        b.say_v2(third, "cmd=kvs-get;jobid=;srcid=-1;key=k[0];"),
+        b.send_v2(third, "cmd=kvs-get;jobid=;srcid=-1;key=k[0];"),
         v2("cmd=kvs-get-response;found=TRUE;value=a=b;;c;rc=0;")
     );
 
-    b.say_v2(third, "cmd=kvs-fence;");
-    assert!(b.fence_chunks().is_empty(), "a put travels once");
+    b.send_v2(third, "cmd=kvs-fence;");
+    assert!(
+        b.fence_chunks().is_empty(),
+        "a second fence must not send the same put again"
+    );
     let cut = all.slice(..all.len() - 1);
     assert_eq!(b.0.handle_fence_data(cut), Err(ProtocolError::DamagedFence));
 }
 
 #[test]
 fn a_large_fence_goes_in_chunks() {
-    let mut host = Host::new(&[0]);
+    let mut host = TestServer::new(&[0]);
     let socket = host.0.connect(Some(0));
     for key in 0..100 {
         let put = format!("cmd=put key={key} value={}\n", "v".repeat(10_000));
         host.0.handle_bytes(socket, put.as_bytes()).unwrap();
     }
-    host.say(socket, "cmd=barrier_in\n");
+    host.send(socket, "cmd=barrier_in\n");
     let chunks = host.fence_chunks();
     assert_eq!(chunks.len(), 4);
     assert!(chunks.iter().all(|chunk| chunk.len() <= 257 << 10));
@@ -180,18 +190,18 @@ fn a_large_fence_goes_in_chunks() {
 
 #[test]
 fn a_node_attribute_is_waited_for_and_not_escaped_for_mpich() {
-    let mut host = Host::new(&[0, 1]);
+    let mut host = TestServer::new(&[0, 1]);
     let (reader, writer) = (host.connect_v2(0, ""), host.connect_v2(1, ""));
     assert_eq!(
-        host.say_v2(reader, "cmd=info-getnodeattr;key=shm;wait=FALSE;"),
+        host.send_v2(reader, "cmd=info-getnodeattr;key=shm;wait=FALSE;"),
         v2("cmd=info-getnodeattr-response;found=FALSE;rc=0;")
     );
     assert_eq!(
-        host.say_v2(reader, "cmd=info-getnodeattr;key=shm;wait=TRUE;"),
+        host.send_v2(reader, "cmd=info-getnodeattr;key=shm;wait=TRUE;"),
         ""
     );
     assert_eq!(
-        host.say_v2(writer, "cmd=info-putnodeattr;key=shm;value=a;b;"),
+        host.send_v2(writer, "cmd=info-putnodeattr;key=shm;value=a;b;"),
         v2("cmd=info-getnodeattr-response;found=TRUE;value=a;b;rc=0;")
             + &v2("cmd=info-putnodeattr-response;rc=0;")
     );
@@ -199,10 +209,10 @@ fn a_node_attribute_is_waited_for_and_not_escaped_for_mpich() {
 
 #[test]
 fn a_ring_hands_each_rank_its_neighbours_values() {
-    let mut host = Host::new(&[0, 1, 2, 3]);
+    let mut host = TestServer::new(&[0, 1, 2, 3]);
     for rank in 0..4 {
         let socket = host.connect_v2(rank, "");
-        host.say_v2(
+        host.send_v2(
             socket,
             &format!("cmd=ring;ring-count=1;ring-left=l{rank};ring-right=r{rank};"),
         );
@@ -221,11 +231,11 @@ fn a_ring_hands_each_rank_its_neighbours_values() {
 
 #[test]
 fn the_topology_is_asked_for_once_and_only_when_a_rank_wants_it() {
-    let mut host = Host::new(&[0, 1]);
+    let mut host = TestServer::new(&[0, 1]);
     let sockets = [host.0.connect(Some(0)), host.0.connect(Some(1))];
     let get = "cmd=get kvsname=job key=PMI_hwloc_xmlfile\n";
     for socket in sockets {
-        assert_eq!(host.say(socket, get), "");
+        assert_eq!(host.send(socket, get), "");
     }
     assert_eq!(
         host.events(),
@@ -238,19 +248,19 @@ fn the_topology_is_asked_for_once_and_only_when_a_rank_wants_it() {
     host.0.set_topology_file(Some("/t.xml".into()));
     let reply = "cmd=get_result rc=0 msg=success value=/t.xml\n";
     assert_eq!(host.replies(), reply.repeat(2));
-    assert_eq!(host.say(sockets[0], get), reply);
+    assert_eq!(host.send(sockets[0], get), reply);
 }
 
 #[test]
-fn an_abort_keeps_a_sentence_with_raw_spaces() {
-    let mut host = Host::new(&[1]);
+fn an_abort_message_may_hold_unescaped_spaces() {
+    let mut host = TestServer::new(&[1]);
     let socket = host.0.connect(Some(1));
-    let said = "called MPI_Abort(comm=0x44, 7) - process 1";
+    let text = "called MPI_Abort(comm=0x44, 7) - process 1";
     assert_eq!(
-        host.say(socket, &format!("cmd=abort exitcode=7 message={said}\n")),
+        host.send(socket, &format!("cmd=abort exitcode=7 message={text}\n")),
         ""
     );
-    let message = Some(said.into());
+    let message = Some(text.into());
     assert_eq!(
         host.events(),
         [Event::Abort {
@@ -263,7 +273,7 @@ fn an_abort_keeps_a_sentence_with_raw_spaces() {
 
 #[test]
 fn spawn_blocks_make_one_request_and_get_one_reply() {
-    let mut host = Host::new(&[0]);
+    let mut host = TestServer::new(&[0]);
     let socket = host.0.connect(Some(0));
     for number in 1..=2 {
         let block = format!(
@@ -271,7 +281,7 @@ fn spawn_blocks_make_one_request_and_get_one_reply() {
              arg1=a b=c\nargcnt=1\npreput_num=1\npreput_key_0=PORT\npreput_val_0=tag#0$\n\
              info_num=1\ninfo_key_0=wdir\ninfo_val_0=/x\nendcmd\n"
         );
-        assert_eq!(host.say(socket, &block), "");
+        assert_eq!(host.send(socket, &block), "");
     }
     let [_, Event::Request { id, request, .. }] = &host.events()[..] else {
         panic!("expected one request");
@@ -319,11 +329,11 @@ fn input_past_a_limit_is_refused_by_name() {
 
 #[test]
 fn a_client_of_pmi_1_0_is_told_a_value_size_that_fits_its_line() {
-    let mut host = Host::new(&[0]);
+    let mut host = TestServer::new(&[0]);
     let socket = host.0.connect(Some(0));
-    host.say(socket, "cmd=init pmi_version=1 pmi_subversion=0\n");
+    host.send(socket, "cmd=init pmi_version=1 pmi_subversion=0\n");
     assert_eq!(
-        host.say(socket, "cmd=get_maxes\n"),
+        host.send(socket, "cmd=get_maxes\n"),
         "cmd=maxes kvsname_max=64 keylen_max=64 vallen_max=1024 rc=0\n"
     );
 }

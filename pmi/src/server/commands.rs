@@ -273,7 +273,7 @@ impl Server {
     }
 }
 
-/// What a rank's two neighbours offered in the ring that has just ended.
+/// The reply to a PMI-2 `ring` command: the values that the rank's two neighbours gave.
 pub(super) fn ring(store: &Store, rank: u32, size: u32) -> Reply<'_> {
     let before = rank.checked_sub(1).unwrap_or(size.saturating_sub(1));
     let after = if rank + 1 < size { rank + 1 } else { 0 };
@@ -292,6 +292,6 @@ fn ring_key(side: &str, rank: u32) -> Vec<u8> {
 /// A rank's reason for an abort, cut to 1,000 characters and made safe to print. `None` if blank.
 pub fn printable(text: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(text.trim_ascii());
-    let tame = |c: char| if c.is_control() { ' ' } else { c };
-    (!text.is_empty()).then(|| text.chars().take(1000).map(tame).collect())
+    let replace_control = |c: char| if c.is_control() { ' ' } else { c };
+    (!text.is_empty()).then(|| text.chars().take(1000).map(replace_control).collect())
 }

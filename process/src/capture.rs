@@ -2,23 +2,18 @@
 //!
 //! The helper has a time limit, and nothing in its process group outlives the call.
 
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, killpg};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::oneshot;
 
-use crate::children::Child;
-use crate::clock;
-use crate::spawn::{Command, Signals, c_string, env_entry};
-use crate::threads;
-use crate::{Status, describe};
+use crate::{ChildSpec, Status, clock, describe};
 
 /// How much of the end of a helper's output is kept.
 const KEPT_BYTES: usize = 256 << 10;
@@ -68,29 +63,16 @@ impl Helper {
     /// Runs the helper to its end. Returns its status, and the tail of its stdout and stderr together.
     pub async fn capture(self) -> io::Result<(Status, String)> {
         let ((reader, writer), null) = (io::pipe()?, File::open("/dev/null")?);
-        let (started, child) = oneshot::channel();
-        threads::run(move || {
-            let args = self.args.iter().map(c_string);
-            let env = self.variables.iter().map(|(n, v)| env_entry(n, v));
-            let env: Vec<_> = env.collect();
-            let path = c_string(&self.program);
-            let command = Command {
-                path: &path,
-                args: &[path.clone()].into_iter().chain(args).collect::<Vec<_>>(),
-                env: &env.iter().map(CString::as_c_str).collect::<Vec<_>>(),
-                stdio: [null.as_fd(), writer.as_fd(), writer.as_fd()],
-                extra: None,
-                directory: self.directory.as_ref().map(OwnedFd::as_fd),
-                umask: None,
-                limits: &[],
-                signals: &Signals::ignoring(&[]),
-                cpus: None,
-                memory: None,
-                traceable: false,
-            };
-            let _ = started.send(Child::new(|| command.spawn().map_err(|(_, errno)| errno)));
-        })?;
-        let child = child.await.map_err(io::Error::other)??;
+        let spec = ChildSpec {
+            argv: [vec![self.program.clone().into()], self.args].concat(),
+            path: self.program,
+            variables: self.variables,
+            stdio: [null.into(), writer.try_clone()?.into(), writer.into()],
+            extra: None,
+            directory: self.directory,
+            ignored_signals: Vec::new(),
+        };
+        let child = spec.start().await?;
         let mut reader = pipe::Receiver::from_owned_fd(reader.into())?;
         let mut text = Vec::new();
         let status = tokio::select! {

@@ -76,7 +76,7 @@ pub(crate) fn become_subreaper() -> nix::Result<()> {
     nix::sys::prctl::set_child_subreaper(true)
 }
 
-/// Whether someone waits for this process.
+/// Whether `pid` was [registered](register) and has not been reaped.
 pub(crate) fn is_registered(pid: Pid) -> bool {
     registry().waiting.contains_key(&pid)
 }

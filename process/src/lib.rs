@@ -3,6 +3,7 @@
 //! The system calls that need `unsafe` are wrapped here, so that the other crates can do without.
 
 pub mod capture;
+mod child_spec;
 pub mod children;
 pub mod clock;
 pub mod descriptors;
@@ -24,6 +25,7 @@ mod status;
 pub mod terminal;
 pub mod threads;
 
+pub use self::child_spec::ChildSpec;
 pub use self::error::describe;
 pub use self::limits::{Limit, make_room_for_descriptors};
 pub use self::status::{Status, Usage, signal_name};

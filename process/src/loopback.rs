@@ -125,7 +125,10 @@ fn sock_diag(local: SocketAddrV4, remote: SocketAddrV4) -> io::Result<(u8, u32)>
     Ok((reply[17], u32::from_ne_bytes(uid)))
 }
 
-/// As [`Loopback::owner`], for kernels and sandboxes without `sock_diag`. It reads every socket.
+/// As [`Loopback::owner`], for kernels and sandboxes without `sock_diag`.
+///
+/// This runs for each connection, so it stops at the matching row and parses no other. The parser of
+/// `procfs-core` reads the row of every socket on the host, and fails if it does not know one's state.
 fn owner_in_table(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
     let spell = |address: SocketAddrV4| {
         let ip = u32::from_ne_bytes(address.ip().octets());

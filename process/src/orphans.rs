@@ -6,6 +6,7 @@
 //!
 //! This code runs on an event loop. It therefore opens neither `stat` nor `environ` in `/proc`,
 //! which wait for locks that a process stuck on a file server may hold for ever.
+//! `procfs-core` parses `status`; it has no parser for `comm` or `children`.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;

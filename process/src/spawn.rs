@@ -94,7 +94,8 @@ pub enum Step {
     Exec,
 }
 
-struct Child<'a> {
+/// What the child reads between `clone` and `execve`, and where it reports a failure.
+struct ChildSetup<'a> {
     command: &'a Command<'a>,
     parent: libc::pid_t,
     /// The descriptors of `command`, or duplicates of them. All are above 2.
@@ -127,7 +128,7 @@ impl Command<'_> {
         self.spawn_noting(&AtomicI32::new(0), &mut [])
     }
 
-    /// As [`Self::spawn`], with two results more.
+    /// As [`Self::spawn`], and also fills in `loading` and `applied`.
     ///
     /// Loading the program can hang on a file server, so until that is done, `loading` holds the
     /// process id for others to signal. Otherwise it holds 0.
@@ -155,7 +156,7 @@ impl Command<'_> {
         argv.push(ptr::null());
         let entries = self.env.iter();
         let envp: Vec<_> = entries.map(|e| e.as_ptr()).chain([ptr::null()]).collect();
-        let mut child = Child {
+        let mut child = ChildSetup {
             command: self,
             parent: nix::unistd::getpid().as_raw(),
             stdio,
@@ -211,14 +212,14 @@ pub(crate) fn set_signal_mask(command: &mut std::process::Command, mask: SigSet)
 }
 
 extern "C" fn run_child(child: *mut c_void) -> c_int {
-    // SAFETY: `spawn` passes its own `Child`, and does not touch it while this runs.
-    let child = unsafe { &mut *child.cast::<Child<'_>>() };
+    // SAFETY: `spawn` passes its own `ChildSetup`, and does not touch it while this runs.
+    let child = unsafe { &mut *child.cast::<ChildSetup<'_>>() };
     let Err(failure) = child.become_program();
     child.failure = Some(failure);
     127
 }
 
-impl Child<'_> {
+impl ChildSetup<'_> {
     fn become_program(&self) -> Result<std::convert::Infallible, (Step, Errno)> {
         let command = self.command;
         let check = |step, result: libc::c_long| match result {

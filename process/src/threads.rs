@@ -22,7 +22,7 @@ const STALL: Duration = Duration::from_millis(250);
 
 type Work = Box<dyn FnOnce() + Send>;
 
-struct Pool {
+struct ThreadPool {
     queue: VecDeque<Work>,
     threads: usize,
     idle: usize,
@@ -30,7 +30,7 @@ struct Pool {
     progress: u64,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool {
+static POOL: Mutex<ThreadPool> = Mutex::new(ThreadPool {
     queue: VecDeque::new(),
     threads: 0,
     idle: 0,
@@ -47,11 +47,11 @@ pub(crate) fn is_spawn_thread() -> bool {
     IS_SPAWN_THREAD.get()
 }
 
-fn pool() -> MutexGuard<'static, Pool> {
+fn pool() -> MutexGuard<'static, ThreadPool> {
     POOL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Pool {
+impl ThreadPool {
     /// Adds a thread, unless one is free for the next piece of work.
     fn make_room(&mut self) -> io::Result<()> {
         if self.idle <= self.queue.len()

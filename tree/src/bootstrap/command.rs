@@ -4,9 +4,9 @@
 //! own and ignores the signals that end a job: a scheduler sends those to every process, and the
 //! link must outlive them for the ranks to get their grace period.
 
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,7 +14,6 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::{Connection, LinkProcess};
@@ -22,17 +21,9 @@ use crate::link;
 use crate::link::Link;
 use crate::protocol::LinkFailure;
 use rankrun_process::children::{Child, Exit};
-use rankrun_process::spawn::{Command, Signals, c_string, env_entry};
-use rankrun_process::{Status, describe};
-use rankrun_process::{lookup, threads};
+use rankrun_process::keeper::FORWARDED_SIGNALS;
+use rankrun_process::{ChildSpec, Status, describe, lookup};
 
-const IGNORED_SIGNALS: [i32; 5] = [
-    libc::SIGHUP,
-    libc::SIGINT,
-    libc::SIGTERM,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-];
 /// How long a command gets to end once its link has closed.
 pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much of its standard error is kept, and how many lines of that are quoted.
@@ -130,38 +121,20 @@ async fn try_spawn(
         (UnixStream::pair()?, link::socket_pair()?);
     let link = Link::new(link::watched(stdout)?, link::watched(stdin)?);
     let (stderr, their_stderr) = io::pipe()?;
-    let (started, child) = oneshot::channel();
-    threads::run(move || {
-        let kept =
-            std::env::vars_os().filter(|(name, _)| changes.iter().all(|change| name != change.0));
-        let set = changes
-            .iter()
-            .filter_map(|(name, value)| Some(env_entry(name, value.as_ref()?)));
-        let env: Vec<_> = kept
-            .map(|(name, value)| env_entry(name, value))
-            .chain(set)
-            .collect();
-        let command = Command {
-            path: &c_string(path),
-            args: &argv.iter().map(c_string).collect::<Vec<_>>(),
-            env: &env.iter().map(CString::as_c_str).collect::<Vec<_>>(),
-            stdio: [
-                their_stdin.as_fd(),
-                their_stdout.as_fd(),
-                their_stderr.as_fd(),
-            ],
-            extra: extra.as_ref().map(|(fd, number)| (fd.as_fd(), *number)),
-            directory: None,
-            umask: None,
-            limits: &[],
-            traceable: false,
-            signals: &Signals::ignoring(&IGNORED_SIGNALS),
-            cpus: None,
-            memory: None,
-        };
-        let _ = started.send(Child::new(|| command.spawn().map_err(|(_, errno)| errno)));
-    })?;
-    let child = child.await.map_err(io::Error::other)??;
+    let is_kept = |(name, _): &(OsString, _)| changes.iter().all(|change| name != change.0);
+    let set = changes
+        .iter()
+        .filter_map(|(name, value)| Some((name.into(), value.as_ref()?.into())));
+    let spec = ChildSpec {
+        path,
+        argv,
+        variables: std::env::vars_os().filter(is_kept).chain(set).collect(),
+        stdio: [their_stdin.into(), their_stdout.into(), their_stderr.into()],
+        extra,
+        directory: None,
+        ignored_signals: FORWARDED_SIGNALS.map(|signal| signal as i32).into(),
+    };
+    let child = spec.start().await?;
     let stderr = pipe::Receiver::from_owned_fd(stderr.into())?;
     Ok(Spawned {
         name,

@@ -21,7 +21,7 @@ use crate::link::Link;
 use crate::protocol::{LinkFailure, Network};
 use rankrun_process::clock;
 
-/// How long the other hosts get once srun has reported some task's end.
+/// How long the remaining proxies get to connect, once srun has reported that a task ended.
 const TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// How long a lost link waits for the scheduler to say how its proxy ended.
 const OBIT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -57,7 +57,7 @@ impl PendingTask {
 
 /// The scheduler's report of how a connected proxy ended.
 #[derive(Debug)]
-pub(crate) struct Obit(oneshot::Receiver<LinkFailure>);
+pub(super) struct Obit(oneshot::Receiver<LinkFailure>);
 
 impl Obit {
     pub(super) async fn explain(self, failure: LinkFailure) -> LinkFailure {

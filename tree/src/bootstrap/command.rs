@@ -34,7 +34,7 @@ pub(super) const THE_PROXY: &str = "the proxy";
 
 /// The process that carries a link. Dropping it kills the process.
 #[derive(Debug)]
-pub(crate) struct Process {
+pub(super) struct Process {
     name: String,
     child: Child,
     stderr: Stderr,

@@ -3,7 +3,6 @@
 //! It is a separate process even so: it must outlive a killed launcher to clean up, and it reaps
 //! and adopts processes in ways that a program which embeds the launcher would not allow.
 
-use std::ffi::OsString;
 use std::io::{self, PipeReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -15,7 +14,6 @@ use tokio::net::unix::pipe;
 use super::Connection;
 use super::command;
 use super::command::{Spawned, THE_PROXY};
-use crate::bootstrap::{HANDOFF_ARG, HANDOFF_FD};
 use crate::link;
 use crate::link::Link;
 use crate::protocol::LinkFailure;
@@ -89,13 +87,4 @@ impl Drop for Forked {
             child.wait_blocking(EXIT_TIMEOUT);
         }
     }
-}
-
-/// Starts the proxy from its executable.
-pub(super) async fn start(
-    proxy: &[OsString],
-    handoff_receiver: OwnedFd,
-) -> Result<Connection, LinkFailure> {
-    let argv = [proxy, &[HANDOFF_ARG.into()]].concat();
-    command::start(argv, Some((handoff_receiver, HANDOFF_FD))).await
 }

@@ -90,13 +90,13 @@ impl fmt::Debug for CustomCommand {
 }
 
 /// A link to a proxy, and the process behind it.
-pub(crate) struct Connection {
-    pub(crate) link: Link,
-    pub(crate) link_process: LinkProcess,
+struct Connection {
+    link: Link,
+    link_process: LinkProcess,
 }
 
 /// The process behind a link, whose exit status may explain why the link ended.
-pub(crate) enum LinkProcess {
+enum LinkProcess {
     /// A child process, with the link on its standard streams.
     Process(command::Process),
     /// A scheduler's task, which has connected back.
@@ -105,7 +105,7 @@ pub(crate) enum LinkProcess {
 
 impl LinkProcess {
     /// Ends the process, and refines `failure` with its exit status and its standard error.
-    pub(crate) async fn explain(self, failure: LinkFailure) -> LinkFailure {
+    async fn explain(self, failure: LinkFailure) -> LinkFailure {
         match self {
             Self::Process(process) => process.explain(failure).await,
             Self::Scheduler(obit) => obit.explain(failure).await,

@@ -72,12 +72,20 @@ impl Role {
 pub fn run_role(name: &OsStr, mut args: impl Iterator<Item = OsString>) -> Option<Dialer> {
     match Role::ALL.into_iter().find(|role| name == role.name())? {
         Role::ConnectBack => {
-            let (host, ticket_file) = (args.next().unwrap_or_default(), args.next());
-            return Some(Dialer::Named { host, ticket_file });
+            return Some(Dialer {
+                host: args.next().unwrap_or_default(),
+                ticket_file: args.next(),
+                is_slurm_task: false,
+                is_launchers_host: false,
+            });
         }
         Role::SlurmTask => {
-            return Some(Dialer::SlurmTask {
-                launchers_host: args.next(),
+            let host = env::var_os("SLURMD_NODENAME").unwrap_or_default();
+            return Some(Dialer {
+                is_launchers_host: args.next().as_ref() == Some(&host),
+                host,
+                ticket_file: None,
+                is_slurm_task: true,
             });
         }
         Role::LsfHelper => lsf::run_helper(args),
@@ -94,19 +102,12 @@ pub fn run_role(name: &OsStr, mut args: impl Iterator<Item = OsString>) -> Optio
 }
 
 /// A process that has yet to connect back.
-pub enum Dialer {
-    /// A proxy that was told its host's name.
-    Named {
-        /// That name.
-        host: OsString,
-        /// The file with the ticket, if that is not in the environment.
-        ticket_file: Option<OsString>,
-    },
-    /// A task of srun, which finds its host's name in the environment.
-    SlurmTask {
-        /// The launcher's host, if the step includes it.
-        launchers_host: Option<OsString>,
-    },
+pub struct Dialer {
+    host: OsString,
+    /// The file with the ticket, if that is not in the environment.
+    ticket_file: Option<OsString>,
+    is_slurm_task: bool,
+    is_launchers_host: bool,
 }
 
 impl Dialer {
@@ -115,32 +116,25 @@ impl Dialer {
     /// srun's task on the launcher's host is no proxy. It sends its environment, stays until the
     /// link closes so that the step does, and exits.
     pub async fn link(self) -> io::Result<Link> {
-        let (host, ticket) = match &self {
-            Self::Named {
-                host,
-                ticket_file: Some(path),
-            } => (host.clone(), Ticket::from_file(path.as_ref())),
-            Self::Named { host, .. } => (host.clone(), Ticket::from_env()),
-            Self::SlurmTask { .. } => (
-                env::var_os("SLURMD_NODENAME").unwrap_or_default(),
-                Ticket::from_env(),
-            ),
+        let ticket = match &self.ticket_file {
+            Some(path) => Ticket::from_file(path.as_ref()),
+            None => Ticket::from_env(),
         };
         let Some(ticket) = ticket else {
             fork::exit(DialError::NoTicket as _)
         };
-        let link = match dial(&ticket, &host.to_string_lossy()).await {
+        let link = match dial(&ticket, &self.host.to_string_lossy()).await {
             Ok((reader, writer)) => Link::new(reader, writer),
             Err(error) => {
                 // srun forwards this line to the launcher. TM would put it in the job's output,
                 // once for each host.
-                if let Self::SlurmTask { .. } = self {
-                    helper::report_host_failure(host.display(), error.explain(&ticket));
+                if self.is_slurm_task {
+                    helper::report_host_failure(self.host.display(), error.explain(&ticket));
                 }
                 fork::exit(error as _)
             }
         };
-        if matches!(self, Self::SlurmTask { launchers_host } if launchers_host == Some(host)) {
+        if self.is_launchers_host {
             let (frames, outbox) = unbounded_channel();
             let _ = frames.send(codec::encode(TaskEnvironment(env::vars_os().collect())));
             link.run(outbox, |_: TaskEnvironment| {}).await;

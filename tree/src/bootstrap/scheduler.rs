@@ -1,5 +1,5 @@
-//! A node's dealings with a scheduler: which hosts go into a [`Batch`], and which variables the
-//! scheduler set for each host.
+//! Chooses the hosts that a scheduler starts in one [`Batch`], and tells each proxy which variables
+//! the scheduler set for its host.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};

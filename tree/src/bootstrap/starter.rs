@@ -9,11 +9,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use rankrun_process::handoff::HandoffSender;
+use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::local::{self, ForkedProxy};
 use super::login::Logins;
 use super::scheduler::{self, Batches};
-use super::{Connection, CustomCommand, proxy_argv};
+use super::{Connection, CustomCommand, HANDOFF_ARG, HANDOFF_FD, command, proxy_argv};
+use crate::link::connector::{Connector, LinkEvent};
+use crate::protocol::codec::Frame;
 use crate::protocol::{LinkFailure, Target, TreeSettings, Up};
 
 /// Starts the children of one node.
@@ -67,30 +70,9 @@ impl Starter {
         Ok((starter, handoff))
     }
 
-    /// The tree's settings.
-    pub fn settings(&self) -> &Arc<TreeSettings> {
-        &self.settings
-    }
-
-    /// Announces the hosts that are about to be started, for a bootstrap that starts all at once.
-    pub(crate) fn announce_hosts(&self, hosts: &[Target]) {
-        self.batches.start(&self.settings, hosts);
-    }
-
-    /// Refuses further logins, and tells the batches that their links are about to close.
-    pub(crate) fn close(&self) {
-        self.batches.close();
-        self.logins.close();
-    }
-
-    /// Waits until the batches' commands have ended.
-    pub(crate) async fn closed(&self) {
-        self.batches.closed().await;
-    }
-
     /// Starts a proxy for `host` and waits for its greeting. Each attempt has `timeout`. Warnings,
     /// such as a fallback to ssh, go to `report`.
-    pub(crate) async fn start(
+    async fn start(
         &self,
         host: &Target,
         timeout: Duration,
@@ -121,7 +103,8 @@ impl Starter {
         let connection = match local {
             LocalStart::Forked(forked) => forked.connect()?,
             LocalStart::HandoffReceiver(receiver) => {
-                local::start(&proxy_argv(&self.settings), receiver).await?
+                let argv = [proxy_argv(&self.settings), vec![HANDOFF_ARG.into()]].concat();
+                command::start(argv, Some((receiver, HANDOFF_FD))).await?
             }
         };
         let mut connection = self.logins.await_greeting(connection, timeout).await?;
@@ -165,5 +148,42 @@ impl Starter {
             Err(cause) if config.falls_back => logins.fall_back(host, timeout, cause, report).await,
             outcome => outcome,
         }
+    }
+}
+
+impl Connector for Starter {
+    fn settings(&self) -> &Arc<TreeSettings> {
+        &self.settings
+    }
+
+    fn announce_hosts(&self, hosts: &[Target]) {
+        self.batches.start(&self.settings, hosts);
+    }
+
+    async fn run_link(
+        &self,
+        host: &Target,
+        start_timeout: Duration,
+        outbox: UnboundedReceiver<Frame>,
+        deliver: impl Fn(LinkEvent) + Send + Sync,
+    ) -> LinkFailure {
+        let report = |message| deliver(LinkEvent::Message(message));
+        let connection = match self.start(host, start_timeout, report).await {
+            Ok(connection) => connection,
+            Err(failure) => return failure,
+        };
+        tracing::info!(host = host.name, "the proxy has joined");
+        deliver(LinkEvent::Joined);
+        let failure = connection.link.run(outbox, report).await;
+        connection.link_process.explain(failure).await
+    }
+
+    fn close(&self) {
+        self.batches.close();
+        self.logins.close();
+    }
+
+    async fn closed(&self) {
+        self.batches.closed().await;
     }
 }

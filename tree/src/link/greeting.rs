@@ -35,7 +35,7 @@ pub fn greeting() -> Frame {
 
 impl Link {
     /// Reads up to the end of the other side's greeting.
-    pub async fn await_greeting(&mut self) -> Result<(), LinkFailure> {
+    pub(crate) async fn await_greeting(&mut self) -> Result<(), LinkFailure> {
         let mut searched = 0;
         loop {
             // Not `memchr`: its first call runs CPUID, which costs 35 µs in a virtual machine.

@@ -3,6 +3,7 @@
 //! This code only moves bytes. Reading and writing run concurrently, so that two ends that both
 //! have much to send cannot deadlock.
 
+pub(crate) mod connector;
 pub mod greeting;
 
 use std::io::{self, IoSlice};

@@ -3,7 +3,6 @@
 //! Silence is counted in ticks of the node's own timer, which does not tick while the process is
 //! stopped. So a tree that is suspended as a whole finds its links alive when it resumes.
 
-mod connector;
 mod local_host;
 
 use std::collections::HashMap;
@@ -16,8 +15,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-pub use self::connector::{Connector, LinkEvent};
 pub use self::local_host::{LocalHost, NoHost};
+pub use crate::link::connector::{Connector, LinkEvent};
 use crate::protocol::codec;
 use crate::protocol::codec::Frame;
 use crate::protocol::{Down, HostId, LinkFailure, Target, TreeSettings, Up};

@@ -5,8 +5,23 @@
 
 use std::ffi::OsString;
 
-use super::{CallerContext, WorldSpec};
 use rankrun_process::{Limit, priority};
+use serde::{Deserialize, Serialize};
+
+use super::WorldSpec;
+
+/// The affinity, niceness, pid and limits of a pool client, where they differ from the pool's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CallerContext {
+    /// Its CPUs, as under `taskset`.
+    pub cpus: Option<rankrun_pinning::CpuSet>,
+    /// Its niceness.
+    pub nice: Option<i32>,
+    /// Its process id, if it has descriptors of its own.
+    pub pid: Option<u32>,
+    /// Its resource limits.
+    pub limits: Vec<Limit>,
+}
 
 impl CallerContext {
     /// The context of this process.

@@ -26,6 +26,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use self::caller_context::*;
 pub use self::check_result::*;
 pub use self::host_error::*;
 pub use self::link_failure::*;

@@ -30,7 +30,7 @@ impl Secret {
     /// A new secret from the kernel's random numbers.
     pub fn generate() -> std::io::Result<Self> {
         let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
+        getrandom::fill(&mut bytes)?;
         Ok(Self(bytes))
     }
 

@@ -35,8 +35,8 @@ pub enum Report {
     StdinClosed(HostId),
     /// A rank has begun to use PMI.
     UsesPmi,
-    /// A host's first use of a protocol. It names the rank, unless that has run another MPI
-    /// program before.
+    /// A host's first use of PMI or of PMIx, and the rank that made it. The rank is left out if it
+    /// has run another MPI program before.
     Speaks(Protocol, Option<u32>),
     /// A rank's PMI or PMIx request for the launcher (spawn, names, collectives), or data that the
     /// launcher fetched.

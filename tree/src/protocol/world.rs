@@ -10,7 +10,7 @@ use std::time::Duration;
 use rankrun_process::Limit;
 use serde::{Deserialize, Serialize};
 
-use super::HostId;
+use super::{CallerContext, HostId};
 
 /// Names and values of environment variables. A later one overrides an earlier one of the same name.
 pub type Variables = Vec<(OsString, OsString)>;
@@ -72,19 +72,6 @@ pub struct StdioOptions {
     pub has_files: bool,
     /// The output files that an earlier world of this launch uses. They are not truncated.
     pub shared_files: Vec<OsString>,
-}
-
-/// The affinity, niceness, pid and limits of a pool client, where they differ from the pool's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct CallerContext {
-    /// Its CPUs, as under `taskset`.
-    pub cpus: Option<rankrun_pinning::CpuSet>,
-    /// Its niceness.
-    pub nice: Option<i32>,
-    /// Its process id, if it has descriptors of its own.
-    pub pid: Option<u32>,
-    /// Its resource limits.
-    pub limits: Vec<Limit>,
 }
 
 /// Consecutive ranks of one program on one host.

@@ -147,7 +147,13 @@ impl Relay {
     }
 
     /// The link to `host` has failed, before or after that host `joined`.
-    pub fn handle_failure(&mut self, link: LinkId, host: HostId, joined: bool, cause: LinkFailure) {
+    pub(crate) fn handle_failure(
+        &mut self,
+        link: LinkId,
+        host: HostId,
+        joined: bool,
+        cause: LinkFailure,
+    ) {
         let branch = Branch::Child(link);
         let through = self
             .branch_of

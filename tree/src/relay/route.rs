@@ -27,7 +27,7 @@ pub(super) struct WorldRoute {
     not_stopped: BTreeSet<Branch>,
     fence_data: BytesMut,
     reported_uses_pmi: bool,
-    reported_waiting: bool,
+    reported_fence_entered: bool,
     credit: [Credit; 2],
     /// Output that waits for the parent's credit.
     held: [VecDeque<(Branch, Report)>; 2],
@@ -44,7 +44,7 @@ impl WorldRoute {
             branches,
             fence_data: BytesMut::new(),
             reported_uses_pmi: false,
-            reported_waiting: false,
+            reported_fence_entered: false,
             credit: Default::default(),
             held: Default::default(),
         }
@@ -105,7 +105,7 @@ impl WorldRoute {
                 let last = piece.last && was_last(&mut self.outside_fence);
                 if last {
                     self.outside_fence = self.branches.clone();
-                    self.reported_waiting = false;
+                    self.reported_fence_entered = false;
                 }
                 if last || self.fence_data.len() >= FENCE_PIECE {
                     let data = std::mem::take(&mut self.fence_data).freeze();
@@ -121,7 +121,7 @@ impl WorldRoute {
                 false
             }
             Report::UsesPmi => !std::mem::replace(&mut self.reported_uses_pmi, true),
-            Report::FenceEntered => !std::mem::replace(&mut self.reported_waiting, true),
+            Report::FenceEntered => !std::mem::replace(&mut self.reported_fence_entered, true),
             Report::Stopped => was_last(&mut self.not_stopped),
             Report::RanksEnded => was_last(&mut self.with_ranks),
             _ => true,

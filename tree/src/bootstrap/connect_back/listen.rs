@@ -47,9 +47,7 @@ pub(crate) enum ListenError {
 pub(crate) struct Listener {
     /// `None` once no host is awaited.
     socket: Option<TcpListener>,
-    key: Key,
-    port: u16,
-    addresses: Vec<IpAddr>,
+    ticket: Ticket,
     awaited: BTreeSet<String>,
     handshakes: JoinSet<io::Result<(String, Reader, Writer)>>,
     oldest_first: VecDeque<AbortHandle>,
@@ -69,12 +67,14 @@ impl Listener {
         };
         let socket = bind_in(local, network.ports.unwrap_or_default())?;
         let mut key = Key::default();
-        getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?;
+        getrandom::fill(&mut key).map_err(io::Error::from)?;
         Ok(Self {
-            port: socket.local_addr()?.port(),
+            ticket: Ticket {
+                key,
+                port: socket.local_addr()?.port(),
+                addresses,
+            },
             socket: Some(socket),
-            key,
-            addresses,
             awaited: hosts.into_iter().collect(),
             handshakes: JoinSet::new(),
             oldest_first: VecDeque::new(),
@@ -82,11 +82,7 @@ impl Listener {
     }
 
     pub(crate) fn ticket(&self) -> Ticket {
-        Ticket {
-            key: self.key,
-            port: self.port,
-            addresses: self.addresses.clone(),
-        }
+        self.ticket.clone()
     }
 
     /// Stops admitting `host`, and closes the port if it was the last.
@@ -132,10 +128,11 @@ impl Listener {
 
     fn start_handshake(&mut self, client: TcpStream) {
         self.oldest_first.retain(|task| !task.is_finished());
-        if self.oldest_first.len() >= SPARE_HANDSHAKES + self.awaited.len() * self.addresses.len() {
+        let expected = self.awaited.len() * self.ticket.addresses.len();
+        if self.oldest_first.len() >= expected + SPARE_HANDSHAKES {
             self.abort_oldest();
         }
-        let key = self.key;
+        let key = self.ticket.key;
         self.oldest_first
             .push_back(self.handshakes.spawn(async move {
                 let (mut reader, writer) = handshake::respond(client, &key).await?;

@@ -78,7 +78,7 @@ async fn each_host_joins_once_and_then_the_port_closes() {
 }
 
 #[tokio::test]
-async fn a_wrong_key_junk_and_a_silent_crowd_neither_join_nor_disturb() {
+async fn clients_with_a_wrong_key_junk_or_no_data_are_refused_and_block_no_proxy() {
     let mut listener = listener(1);
     let ticket = listener.ticket();
     let mut junk = TcpStream::connect((LOOPBACK, ticket.port)).await.unwrap();
@@ -98,14 +98,14 @@ async fn a_wrong_key_junk_and_a_silent_crowd_neither_join_nor_disturb() {
     for mut stranger in [junk, crowd.remove(0)] {
         assert!(
             stranger.read_u8().await.is_err(),
-            "a stranger is hung up on, and told nothing"
+            "a client without the key must be disconnected with no reply"
         );
     }
     join(&mut listener, &ticket, "h0").await;
 }
 
 #[tokio::test]
-async fn the_parent_is_found_among_dead_ends_strangers_and_its_own_twin_address() {
+async fn a_proxy_joins_once_among_closed_silent_and_repeated_addresses() {
     let mut listener = listener(1);
     let mut ticket = listener.ticket();
     let [closed, mute] = [2, 3].map(|last| IpAddr::from([127, 0, 0, last]));
@@ -172,7 +172,7 @@ async fn a_full_port_range_and_an_unknown_interface_are_named() {
 }
 
 #[test]
-fn port_ranges_are_read_in_the_peers_spellings() {
+fn port_ranges_are_read_in_the_spellings_of_other_launchers() {
     let range: PortRange = "5000:5010".parse().unwrap();
     for text in ["5000-5010", "5000,5010", " 5000 : 5010 "] {
         assert_eq!(text.parse::<PortRange>().unwrap(), range);

@@ -1,12 +1,11 @@
 //! What a proxy needs to connect to its parent, as one line of text for an environment variable.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::path::Path;
 
 use super::handshake::Key;
 
-/// Admits proxies to one launch. It has no `Display`, and its `Debug` leaves the key out.
+/// Admits proxies to one launch. It has neither `Display` nor `Debug`, so that the key cannot be logged.
 #[derive(Clone)]
 pub(crate) struct Ticket {
     pub(super) key: Key,
@@ -56,14 +55,5 @@ impl Ticket {
                 .map(|field| field.parse().ok())
                 .collect::<Option<_>>()?,
         })
-    }
-}
-
-impl fmt::Debug for Ticket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ticket")
-            .field("port", &self.port)
-            .field("addresses", &self.addresses)
-            .finish_non_exhaustive()
     }
 }

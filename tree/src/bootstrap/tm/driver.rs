@@ -160,7 +160,7 @@ fn status_in(obit: u32) -> Status {
 fn spawn_with_tmrsh(tmrsh: &Path, proxy: &OsStr, hosts: &[String]) -> io::Result<()> {
     let ticket = Ticket::from_env().ok_or(io::ErrorKind::InvalidInput)?;
     let home = env::home_dir().ok_or(io::ErrorKind::NotFound)?;
-    let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    let number = getrandom::u64()?;
     let path = home.join(format!(".rankrun-ticket-{number:016x}"));
     let mut file = File::options()
         .write(true)
@@ -203,17 +203,14 @@ fn c_strings(strings: &[OsString]) -> Vec<CString> {
 }
 
 /// Torque's MoM keeps one channel for each task, so launches from one script would get each
-/// other's answers. They take turns to spawn a placeholder, and then each uses that task's number.
-/// The placeholder lives until the returned socket is closed.
+/// other's answers. Under a lock on the nodefile, each spawns a placeholder task, and then uses
+/// that task's number. The placeholder lives until the returned socket is closed.
 fn become_own_task(library: &mut Library, nodefile: &Path) -> Result<UnixListener, TmError> {
     if env::var("PBS_NODENUM").is_ok_and(|node| node != "0") {
         return Err(TmError::NotFirstHost);
     }
     let prepare = || -> io::Result<_> {
-        let name = format!(
-            "rankrun-tm-{:x}",
-            getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?
-        );
+        let name = format!("rankrun-tm-{:x}", getrandom::u64()?);
         let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         let lock = Flock::lock(File::open(nodefile)?, FlockArg::LockExclusive)
             .map_err(|(_, errno)| errno)?;
@@ -223,7 +220,7 @@ fn become_own_task(library: &mut Library, nodefile: &Path) -> Result<UnixListene
             lock,
         ))
     };
-    let (args, socket, _lock) = prepare().map_err(TmError::Lock)?;
+    let (args, socket, _lock) = prepare().map_err(TmError::Placeholder)?;
     let mut session = open(library)?;
     session
         .spawn(0, &args, &[], ())

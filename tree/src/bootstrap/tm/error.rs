@@ -35,6 +35,6 @@ pub(super) enum TmError {
     Function { function: &'static str, code: Code },
     #[error("Torque starts tasks only from the job's first host")]
     NotFirstHost,
-    #[error("cannot take a turn at the MoM: {}", describe(.0))]
-    Lock(io::Error),
+    #[error("cannot prepare a placeholder task for Torque: {}", describe(.0))]
+    Placeholder(io::Error),
 }

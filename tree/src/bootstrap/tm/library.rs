@@ -164,7 +164,7 @@ impl<T> TmSession<'_, T> {
     }
 
     /// Waits for the next answer, if any request is open. The outer error ends the session.
-    pub(super) fn next(&mut self) -> Result<Option<Answer<T>>, Code> {
+    pub(super) fn next(&mut self) -> Result<Option<TmAnswer<T>>, Code> {
         while !self.pending.is_empty() {
             let (mut event, mut error) = (NO_EVENT, 0);
             // SAFETY: every place that the library may write to is held in `pending`.
@@ -179,7 +179,7 @@ impl<T> TmSession<'_, T> {
 }
 
 /// A request's tag, and its result.
-pub(super) type Answer<T> = (T, Result<c_uint, Code>);
+pub(super) type TmAnswer<T> = (T, Result<c_uint, Code>);
 
 impl<T> Drop for TmSession<'_, T> {
     fn drop(&mut self) {

@@ -1,13 +1,12 @@
 //! How a node gets links to its children.
 //!
-//! A [`Starter`] starts real proxies. The launcher's simulation connects nodes in memory instead.
+//! A [`Starter`](crate::bootstrap::Starter) starts real proxies. The launcher's simulation connects nodes in memory instead.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::bootstrap::Starter;
 use crate::protocol::codec::Frame;
 use crate::protocol::{LinkFailure, Target, TreeSettings, Up};
 
@@ -44,41 +43,5 @@ pub trait Connector: Send + Sync + 'static {
     /// Waits for the processes that served several links, such as `srun`, to end.
     fn closed(&self) -> impl Future<Output = ()> + Send {
         async {}
-    }
-}
-
-impl Connector for Starter {
-    fn settings(&self) -> &Arc<TreeSettings> {
-        Starter::settings(self)
-    }
-
-    fn announce_hosts(&self, hosts: &[Target]) {
-        Starter::announce_hosts(self, hosts);
-    }
-
-    async fn run_link(
-        &self,
-        host: &Target,
-        start_timeout: Duration,
-        outbox: UnboundedReceiver<Frame>,
-        deliver: impl Fn(LinkEvent) + Send + Sync,
-    ) -> LinkFailure {
-        let report = |message| deliver(LinkEvent::Message(message));
-        let connection = match self.start(host, start_timeout, report).await {
-            Ok(connection) => connection,
-            Err(failure) => return failure,
-        };
-        tracing::info!(host = host.name, "the proxy has joined");
-        deliver(LinkEvent::Joined);
-        let failure = connection.link.run(outbox, report).await;
-        connection.link_process.explain(failure).await
-    }
-
-    fn close(&self) {
-        Starter::close(self);
-    }
-
-    async fn closed(&self) {
-        Starter::closed(self).await;
     }
 }

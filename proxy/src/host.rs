@@ -82,7 +82,7 @@ impl Host {
         let start = world::Start {
             stdin: handoff.and_then(|handoff| handoff.take(id.launch)),
             on_launchers_host: self.target.local,
-            is_allocated: self.target.node_id.is_some(),
+            is_allocated: self.target.host.node_id.is_some(),
             pmix: self.pmix.of(id.launch),
             cleanup: self.orphan_tags.join(id),
             reporter: self.reporter(id),

@@ -126,7 +126,7 @@ async fn run_node(
         crate::ranks::environment::note_scheduler(variables);
         first = from_parent.recv().await;
     }
-    let (host, settings) = match first {
+    let (target, settings) = match first {
         Some(Down::Hello { host, settings }) => (host, settings),
         Some(_) => return Err(io::Error::other("the link did not start with a hello")),
         None => return Ok(false),
@@ -139,9 +139,9 @@ async fn run_node(
     {
         log_to_stderr(level);
     }
-    let span = tracing::info_span!("proxy", host = host.name);
+    let span = tracing::info_span!("proxy", host = target.host.name);
     let _entered = span.enter();
-    let host = Host::new(host, keeper, handoff)?;
+    let host = Host::new(target, keeper, handoff)?;
     let send = |message| _ = to_parent.send(codec::encode(message));
     Ok(run_proxy(Starter::inner(settings), host, from_parent, send).await)
 }

@@ -17,6 +17,7 @@ mod tests;
 mod walk;
 
 pub use rankrun_pinning::RankBy;
+pub use rankrun_tree::protocol::Host;
 
 use crate::hosts::{Allocation, Entry, Fault, HostList, LOCALHOST, NameIndex};
 
@@ -71,21 +72,6 @@ pub struct PartRequest {
     pub ranks: Option<u32>,
     /// Its own hosts, in place of the job's.
     pub hosts: Option<HostList>,
-}
-
-/// A distinct host of the job. One proxy serves it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Host {
-    /// Its name: the scheduler's spelling if it is in the allocation, else the first one given.
-    pub name: String,
-    /// The user to log in as.
-    pub user: Option<String>,
-    /// The port of its ssh server, if a host list gave one.
-    pub port: Option<u16>,
-    /// The position of its first entry in the allocation, which under PBS is its TM node id.
-    pub node_id: Option<u32>,
-    /// Its slots, where a count, repeats, the allocation or the ranks per host tell them.
-    pub slots: Option<u32>,
 }
 
 impl Entry {

@@ -92,14 +92,7 @@ impl HostTable {
         *self.ids.entry(key).or_insert_with(|| {
             let id = self.rows.len() as HostId;
             self.rows.push(HostRow {
-                target: Target {
-                    id,
-                    name: host.name,
-                    user: host.user,
-                    port: host.port,
-                    node_id: host.node_id,
-                    local,
-                },
+                target: Target { id, host, local },
                 state: HostState::Starting,
                 is_direct: false,
                 newest_launch_at_change: 0,
@@ -134,14 +127,15 @@ impl HostTable {
 
     pub(super) fn name_of(&self, host: HostId) -> String {
         let row = self.rows.get(host as usize);
-        row.map(|row| row.target.name.clone()).unwrap_or_default()
+        row.map(|row| row.target.host.name.clone())
+            .unwrap_or_default()
     }
 
     /// Restarts the proxies that were lost only because a host above them was.
     pub(super) fn restart_cut_off(&mut self) {
         let mut cut_off = Vec::new();
         for HostRow { target, state, .. } in &mut self.rows {
-            if matches!(state, HostState::Lost(lost, _) if *lost != target.name) {
+            if matches!(state, HostState::Lost(lost, _) if *lost != target.host.name) {
                 *state = HostState::Starting;
                 cut_off.push(target.id);
             }

@@ -112,7 +112,7 @@ async fn examine(spec: &CheckSpec, local_ranks: &LocalRanks, target: &Target) ->
     };
     let ranks = local_ranks.ranks.iter().map(|rank| rank.number).collect();
     let request = local_ranks.pinning_request(&spec.world);
-    let is_allocated = target.node_id.is_some();
+    let is_allocated = target.host.node_id.is_some();
     let grant = is_allocated.then(|| environment::require_gpu_grant(&request, first.environment()));
     let (files, [cpus, mut gpus], health) = tokio::join!(
         files(programs),

@@ -120,7 +120,13 @@ pub(crate) async fn plan_only(
         return Ok(None);
     };
     let environments = UserEnvironments::new(spec.clone(), target.local);
-    let (plan, _) = plan(&spec, &local_ranks, &environments, target.node_id.is_some()).await?;
+    let (plan, _) = plan(
+        &spec,
+        &local_ranks,
+        &environments,
+        target.host.node_id.is_some(),
+    )
+    .await?;
     Ok(Some(plan))
 }
 

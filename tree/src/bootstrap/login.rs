@@ -54,11 +54,11 @@ impl Logins {
     pub(super) async fn run_custom(
         &self,
         custom: &CustomCommand,
-        host: &Target,
+        target: &Target,
         timeout: Duration,
     ) -> Result<Connection, LinkFailure> {
         let _permit = self.permit().await?;
-        let argv = custom.0(&host.name, &proxy_argv(&self.settings));
+        let argv = custom.0(&target.host.name, &proxy_argv(&self.settings));
         let connection = command::start(argv, None).await?;
         self.await_greeting(connection, timeout).await
     }
@@ -68,11 +68,11 @@ impl Logins {
         &self,
         config: &BootstrapConfig,
         wrapper: &[OsString],
-        host: &Target,
+        target: &Target,
         timeout: Duration,
     ) -> Result<Connection, LinkFailure> {
         let method = config.kind.method();
-        if host.user.is_some() && !method.takes_user {
+        if target.host.user.is_some() && !method.takes_user {
             return Err(LinkFailure::Scheduler {
                 starter: config.kind.program().into(),
                 cause: "it cannot log in as another user".into(),
@@ -88,7 +88,7 @@ impl Logins {
             };
             let proxy = [wrapper, &proxy].concat();
             let argv = match method.start {
-                Start::PerHost(on_host) => on_host(&config, host, proxy),
+                Start::PerHost(on_host) => on_host(&config, &target.host, proxy),
                 // Only the launcher's own host is left out of a batch.
                 Start::Batch(_) => proxy,
             };
@@ -97,7 +97,7 @@ impl Logins {
                 Ok(connection) => return Ok(connection),
                 Err(failure) => failure,
             };
-            tracing::debug!(host = host.name, %failure, "the proxy did not start");
+            tracing::debug!(host = target.host.name, %failure, "the proxy did not start");
             match (method.retry)(&failure, &config.options) {
                 Retry::WithOption(option) => config.options.push(option),
                 Retry::AfterPause => {
@@ -117,7 +117,7 @@ impl Logins {
     /// one, and then plain ssh. Each kind of fallback is reported once.
     pub(super) async fn fall_back(
         &self,
-        host: &Target,
+        target: &Target,
         timeout: Duration,
         cause: LinkFailure,
         report: impl FnOnce(Up),
@@ -125,20 +125,20 @@ impl Logins {
         let config = &self.settings.bootstrap;
         let ssh = config.fallback();
         let wrapped = match (config.kind.method().fallback_wrapper)() {
-            Some(wrapper) => self.log_in(&ssh, &wrapper, host, timeout).await.ok(),
+            Some(wrapper) => self.log_in(&ssh, &wrapper, target, timeout).await.ok(),
             None => None,
         };
         let attached = wrapped.is_some();
         if !self.fallback_reported[usize::from(attached)].swap(true, Ordering::Relaxed) {
             report(Up::FellBack {
-                host: host.id,
+                host: target.id,
                 cause,
                 attached,
             });
         }
         match wrapped {
             Some(connection) => Ok(connection),
-            None => self.log_in(&ssh, &[], host, timeout).await,
+            None => self.log_in(&ssh, &[], target, timeout).await,
         }
     }
 

@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use super::command::EnvChange;
 use super::{Role, lsf, slurm, ssh, tm};
-use crate::protocol::{Bootstrap, BootstrapConfig, LinkFailure, Target, Variables};
+use crate::protocol::{Bootstrap, BootstrapConfig, Host, LinkFailure, Variables};
 
 /// A program and its arguments.
 pub(super) type Argv = Vec<OsString>;
@@ -159,7 +159,7 @@ impl Method {
 pub(super) enum Start {
     /// One command for each host, with the link on its standard streams. The function wraps a
     /// command line so that it runs on the host.
-    PerHost(fn(&BootstrapConfig, &Target, Argv) -> Argv),
+    PerHost(fn(&BootstrapConfig, &Host, Argv) -> Argv),
     /// One command for all hosts, whose proxies connect back over TCP.
     Batch(fn(&BatchRequest<'_>) -> BatchCommand),
 }
@@ -253,29 +253,29 @@ impl BootstrapConfig {
 /// For [`BootstrapConfig::argv`], where nothing comes before the user's options.
 pub(super) const NO_ARGS: [&str; 0] = [];
 
-fn rsh_argv(config: &BootstrapConfig, host: &Target, command: Argv) -> Argv {
+fn rsh_argv(config: &BootstrapConfig, host: &Host, command: Argv) -> Argv {
     let mut argv = config.argv(NO_ARGS, user_and_host("-l", host));
     argv.push(shell_quote(&command));
     argv
 }
 
-fn qrsh_argv(config: &BootstrapConfig, host: &Target, command: Argv) -> Argv {
+fn qrsh_argv(config: &BootstrapConfig, host: &Host, command: Argv) -> Argv {
     let mut argv = config.argv(["-inherit"], [&*host.name]);
     argv.push(shell_quote(&command));
     argv
 }
 
-fn docker_argv(config: &BootstrapConfig, host: &Target, command: Argv) -> Argv {
+fn docker_argv(config: &BootstrapConfig, host: &Host, command: Argv) -> Argv {
     let exec = config.argv(["exec", "-i"], user_and_host("--user", host));
     [exec, command].concat()
 }
 
-fn kubectl_argv(config: &BootstrapConfig, host: &Target, command: Argv) -> Argv {
+fn kubectl_argv(config: &BootstrapConfig, host: &Host, command: Argv) -> Argv {
     [config.argv(["exec", "-i"], [&*host.name, "--"]), command].concat()
 }
 
 /// `[FLAG USER] HOST`.
-fn user_and_host<'a>(flag: &'a str, host: &'a Target) -> impl Iterator<Item = &'a str> {
+fn user_and_host<'a>(flag: &'a str, host: &'a Host) -> impl Iterator<Item = &'a str> {
     let user = host.user.iter().flat_map(move |user| [flag, user]);
     user.chain([&*host.name])
 }

@@ -39,12 +39,13 @@ impl Batches {
         let Start::Batch(command) = method.start else {
             return;
         };
-        let is_member =
-            |host: &&Target| !host.local && host.user.is_none() && !is_bypassed(config, host);
+        let is_member = |target: &&Target| {
+            !target.local && target.host.user.is_none() && !is_bypassed(config, target)
+        };
         let mut members: Vec<_> = hosts.iter().filter(is_member).collect();
         let local = hosts
             .iter()
-            .find(|host| host.local && host.node_id.is_some())
+            .find(|target| target.local && target.host.node_id.is_some())
             .filter(|_| (method.needs_local_task)(!members.is_empty()));
         if let Some(local) = local {
             self.is_local_only
@@ -55,7 +56,10 @@ impl Batches {
             return;
         }
 
-        let names: Vec<_> = members.iter().map(|host| host.name.clone()).collect();
+        let names: Vec<_> = members
+            .iter()
+            .map(|target| target.host.name.clone())
+            .collect();
         let batch = Batch {
             name: config.kind.program(),
             command: command(&BatchRequest {
@@ -63,7 +67,7 @@ impl Batches {
                 proxy: &settings.proxy,
                 own_executable: own_executable(settings),
                 hosts: &names,
-                local_host: local.map(|host| &*host.name),
+                local_host: local.map(|target| &*target.host.name),
             }),
             hosts: names,
             network: config.network.clone(),
@@ -73,7 +77,7 @@ impl Batches {
             },
         };
         let tasks = batch.start(self.closing.subscribe());
-        let ids = members.iter().map(|host| host.id);
+        let ids = members.iter().map(|target| target.id);
         self.pending().extend(ids.zip(tasks));
     }
 
@@ -121,8 +125,8 @@ impl Batches {
 }
 
 /// Whether `host` goes straight to ssh: it is outside the allocation, or needs another user.
-pub(super) fn is_bypassed(config: &BootstrapConfig, host: &Target) -> bool {
-    config.falls_back && (host.node_id.is_none() || host.user.is_some())
+pub(super) fn is_bypassed(config: &BootstrapConfig, target: &Target) -> bool {
+    config.falls_back && (target.host.node_id.is_none() || target.host.user.is_some())
 }
 
 /// Under a scheduler, tells a proxy where to find the variables that were set for its host: in

@@ -5,7 +5,7 @@
 use std::ffi::OsString;
 
 use super::method::{Argv, NO_ARGS, Retry, shell_quote};
-use crate::protocol::{BootstrapConfig, LinkFailure, Target};
+use crate::protocol::{BootstrapConfig, Host, LinkFailure};
 use rankrun_process::Status;
 
 /// These follow the user's options, which win because ssh takes the first value of each `-o`.
@@ -42,7 +42,7 @@ const PERMANENT_ERRORS: [&str; 11] = [
 ];
 
 /// The command line that runs `command` on `host`.
-pub(super) fn argv(config: &BootstrapConfig, host: &Target, command: Argv) -> Argv {
+pub(super) fn argv(config: &BootstrapConfig, host: &Host, command: Argv) -> Argv {
     let port = host.port.map(|port| format!("-oPort={port}"));
     let destination = match &host.user {
         Some(user) => format!("{user}@{}", host.name),

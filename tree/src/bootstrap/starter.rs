@@ -70,20 +70,20 @@ impl Starter {
         Ok((starter, handoff))
     }
 
-    /// Starts a proxy for `host` and waits for its greeting. Each attempt has `timeout`. Warnings,
+    /// Starts a proxy for `target` and waits for its greeting. Each attempt has `timeout`. Warnings,
     /// such as a fallback to ssh, go to `report`.
     async fn start(
         &self,
-        host: &Target,
+        target: &Target,
         timeout: Duration,
         report: impl FnOnce(Up),
     ) -> Result<Connection, LinkFailure> {
-        if let Some(local) = host.local.then(|| self.take_local()).flatten() {
-            return self.start_local(local, host, timeout, report).await;
+        if let Some(local) = target.local.then(|| self.take_local()).flatten() {
+            return self.start_local(local, target, timeout, report).await;
         }
         match &self.custom {
-            Some(custom) => self.logins.run_custom(custom, host, timeout).await,
-            None => self.start_remote(host, timeout, report).await,
+            Some(custom) => self.logins.run_custom(custom, target, timeout).await,
+            None => self.start_remote(target, timeout, report).await,
         }
     }
 
@@ -95,11 +95,11 @@ impl Starter {
     async fn start_local(
         &self,
         local: LocalStart,
-        host: &Target,
+        target: &Target,
         timeout: Duration,
         report: impl FnOnce(Up),
     ) -> Result<Connection, LinkFailure> {
-        let task = self.batches.take(host.id);
+        let task = self.batches.take(target.id);
         let connection = match local {
             LocalStart::Forked(forked) => forked.connect()?,
             LocalStart::HandoffReceiver(receiver) => {
@@ -125,27 +125,31 @@ impl Starter {
 
     async fn start_remote(
         &self,
-        host: &Target,
+        target: &Target,
         timeout: Duration,
         report: impl FnOnce(Up),
     ) -> Result<Connection, LinkFailure> {
         let (config, logins) = (&self.settings.bootstrap, &self.logins);
-        if scheduler::is_bypassed(config, host) {
-            return logins.log_in(&config.fallback(), &[], host, timeout).await;
+        if scheduler::is_bypassed(config, target) {
+            return logins
+                .log_in(&config.fallback(), &[], target, timeout)
+                .await;
         }
-        let outcome = match self.batches.take(host.id) {
+        let outcome = match self.batches.take(target.id) {
             Some(task) => match task.connection().await {
                 Ok(connection) => logins.await_greeting(connection, timeout).await,
                 Err(failure) => Err(failure),
             },
-            None => logins.log_in(config, &[], host, timeout).await,
+            None => logins.log_in(config, &[], target, timeout).await,
         };
         match outcome {
-            Ok(mut connection) if host.node_id.is_some() => {
+            Ok(mut connection) if target.host.node_id.is_some() => {
                 scheduler::send_variables(&self.settings, &mut connection, None).await;
                 Ok(connection)
             }
-            Err(cause) if config.falls_back => logins.fall_back(host, timeout, cause, report).await,
+            Err(cause) if config.falls_back => {
+                logins.fall_back(target, timeout, cause, report).await
+            }
             outcome => outcome,
         }
     }
@@ -162,17 +166,17 @@ impl Connector for Starter {
 
     async fn run_link(
         &self,
-        host: &Target,
+        target: &Target,
         start_timeout: Duration,
         outbox: UnboundedReceiver<Frame>,
         deliver: impl Fn(LinkEvent) + Send + Sync,
     ) -> LinkFailure {
         let report = |message| deliver(LinkEvent::Message(message));
-        let connection = match self.start(host, start_timeout, report).await {
+        let connection = match self.start(target, start_timeout, report).await {
             Ok(connection) => connection,
             Err(failure) => return failure,
         };
-        tracing::info!(host = host.name, "the proxy has joined");
+        tracing::info!(host = target.host.name, "the proxy has joined");
         deliver(LinkEvent::Joined);
         let failure = connection.link.run(outbox, report).await;
         connection.link_process.explain(failure).await

@@ -27,11 +27,11 @@ pub trait Connector: Send + Sync + 'static {
     /// Announces hosts that are about to be started, for schedulers that start all at once.
     fn announce_hosts(&self, _hosts: &[Target]) {}
 
-    /// Starts a proxy on `host`, and sends it the frames of `outbox` until the link fails. The node
+    /// Starts a proxy on `target`, and sends it the frames of `outbox` until the link fails. The node
     /// hangs up by dropping the future.
     fn run_link(
         &self,
-        host: &Target,
+        target: &Target,
         start_timeout: Duration,
         outbox: UnboundedReceiver<Frame>,
         deliver: impl Fn(LinkEvent) + Send + Sync,

@@ -9,19 +9,28 @@ use serde::{Deserialize, Serialize};
 
 use super::HostId;
 
-/// A host on which to start a proxy.
+/// A distinct host of a job. One proxy serves it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// Its name: the scheduler's spelling if it is in the allocation, else the first one given.
+    pub name: String,
+    /// The user to log in as.
+    pub user: Option<String>,
+    /// The port of its ssh server, if a host list gave one.
+    pub port: Option<u16>,
+    /// The position of its first entry in the allocation, which under PBS is its TM node id.
+    pub node_id: Option<u32>,
+    /// Its slots, where a count, repeats, the allocation or the ranks per host tell them.
+    pub slots: Option<u32>,
+}
+
+/// A host with its place in a tree.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     /// Its number in the tree.
     pub id: HostId,
-    /// The name that the user or the scheduler gave.
-    pub name: String,
-    /// Whom to log in as.
-    pub user: Option<String>,
-    /// The port of its sshd, if a host file gave one.
-    pub port: Option<u16>,
-    /// The scheduler's number for it. `None` if it is outside the allocation.
-    pub node_id: Option<u32>,
+    /// The host, as the launch that first named it described it.
+    pub host: Host,
     /// Whether it is the launcher's own host, which needs no login.
     pub local: bool,
 }

@@ -189,3 +189,26 @@ impl HostLoad<'_> {
             .collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn children_reach_a_host_with_the_user_and_port_of_their_launch() {
+        let host = Host {
+            name: "b".into(),
+            user: Some("ann".into()),
+            port: Some(2222),
+            ..Host::default()
+        };
+        let room = HostLoad {
+            hosts: &[host],
+            load: HashMap::new(),
+        };
+        assert_eq!(
+            room.list([3]).unwrap(),
+            "ann@b slots=3 port=2222".parse().unwrap()
+        );
+    }
+}

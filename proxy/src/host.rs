@@ -14,16 +14,15 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use crate::diagnose::check;
 use crate::ranks::cleanup::OrphanTags;
 use crate::ranks::signal_witness;
-use crate::reporter::ReportSender;
-use crate::world;
+use crate::world::{self, Processes, Worlds};
 use rankrun_process::handoff::HandoffReceiver;
 use rankrun_process::keeper::{FORWARDED_SIGNALS, KEEPER_DIED, Keeper};
 use rankrun_process::readable::Readable;
 use rankrun_process::{children, orphans};
 use rankrun_tree::node::{self, LocalHost};
 use rankrun_tree::protocol::{
-    CallerContext, HostError, Order, Query, QueryAnswer, QueryId, QueryReply, Report, StdinSpec,
-    Target, Up, WorldId, WorldSpec,
+    CallerContext, HostError, Order, Query, QueryAnswer, QueryId, QueryReply, StdinSpec, Target,
+    Up, WorldId, WorldSpec,
 };
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::AbortHandle;
@@ -32,18 +31,15 @@ type Channel<T> = (UnboundedSender<T>, UnboundedReceiver<T>);
 
 /// The worlds and queries on this host, and the signals that this process gets.
 pub(crate) struct Host {
-    target: Target,
     keeper: Keeper,
     /// On the launcher's host: where the standard input of each launch arrives.
     handoff: Option<HandoffReceiver>,
     signals: Readable<SignalFd>,
-    worlds: HashMap<WorldId, UnboundedSender<Order>>,
-    reports: Channel<(WorldId, Report)>,
+    worlds: Worlds,
     /// The task of each open query.
     queries: HashMap<QueryId, AbortHandle>,
     replies: Channel<(QueryId, QueryReply)>,
-    orphan_tags: Arc<OrphanTags>,
-    pmix: crate::pmix::PmixServices,
+    orphan_tags: OrphanTags,
 }
 
 impl Host {
@@ -56,39 +52,29 @@ impl Host {
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self {
-            target,
             keeper,
             handoff,
             signals: Readable::new(signals)?,
-            worlds: HashMap::new(),
-            reports: unbounded_channel(),
+            worlds: Worlds::new(target),
             queries: HashMap::new(),
             replies: unbounded_channel(),
-            orphan_tags: Arc::default(),
-            pmix: Default::default(),
+            orphan_tags: OrphanTags::default(),
         })
     }
 
-    fn reporter(&self, world: WorldId) -> ReportSender {
-        ReportSender::new(world, self.target.id, self.reports.0.clone())
-    }
-
     fn start_world(&mut self, id: WorldId, mut spec: Arc<WorldSpec>) {
-        apply_caller_context(&mut spec, &self.target);
-        let (orders, inbox) = unbounded_channel();
-        self.worlds.insert(id, orders);
-        let handoff = self.handoff.as_mut();
-        let handoff = handoff.filter(|_| matches!(spec.stdin, StdinSpec::Handed(_)));
-        let start = world::Start {
-            stdin: handoff.and_then(|handoff| handoff.take(id.launch)),
-            on_launchers_host: self.target.local,
-            is_allocated: self.target.host.node_id.is_some(),
-            pmix: self.pmix.of(id.launch),
-            cleanup: self.orphan_tags.join(id),
-            reporter: self.reporter(id),
-            spec,
-        };
-        tokio::spawn(world::run(start, inbox));
+        apply_caller_context(&mut spec, self.target());
+        let is_stdin_handed = matches!(spec.stdin, StdinSpec::Handed(_)) && self.target().local;
+        let handoff = self.handoff.as_mut().filter(|_| is_stdin_handed);
+        let stdin = handoff.and_then(|handoff| handoff.take(id.launch));
+        let cleanup = self.orphan_tags.join(id);
+        self.worlds.start(id, spec, move |setup| {
+            if is_stdin_handed && stdin.is_none() {
+                let action = "take over standard input";
+                return Err(HostError::system(action, nix::Error::EBADF));
+            }
+            Processes::start(setup, cleanup, stdin)
+        });
     }
 
     fn handle_signal(&self, signal: i32, sender: u32) {
@@ -96,12 +82,8 @@ impl Host {
             children::reap_all();
         } else if signal != KEEPER_DIED as i32 {
             let is_from_keeper = sender == std::os::unix::process::parent_id();
-            if !signal_witness::note_proxy_signal(signal, is_from_keeper) {
-                return;
-            }
-            for &world in self.worlds.keys() {
-                self.reporter(world)
-                    .send(Report::Signalled(self.target.id, signal));
+            if signal_witness::note_proxy_signal(signal, is_from_keeper) {
+                self.worlds.report_signal(signal);
             }
         } else if !self.keeper.lives() {
             orphans::kill_descendants(crate::pmix::PMIX_SERVER);
@@ -112,7 +94,7 @@ impl Host {
 
 impl LocalHost for Host {
     fn target(&self) -> &Target {
-        &self.target
+        self.worlds.target()
     }
 
     fn note_children(&self) {
@@ -122,13 +104,13 @@ impl LocalHost for Host {
     fn handle_order(&mut self, world: WorldId, order: Order) {
         if let Order::Start { spec, .. } = order {
             self.start_world(world, spec);
-        } else if let Some(orders) = self.worlds.get(&world) {
-            let _ = orders.send(order);
+        } else {
+            self.worlds.handle_order(world, order);
         }
     }
 
     fn handle_query(&mut self, id: QueryId, query: Query) {
-        let (target, replies) = (self.target.clone(), self.replies.0.clone());
+        let (target, replies) = (self.target().clone(), self.replies.0.clone());
         let task = tokio::spawn(async move {
             if let Some(answer) = answer(query, &target).await.transpose() {
                 let _ = replies.send((id, QueryReply::Answer(target.id, answer)));
@@ -156,12 +138,7 @@ impl LocalHost for Host {
     async fn next_up(&mut self) -> Up {
         loop {
             tokio::select! {
-                Some((world_id, report)) = self.reports.1.recv() => {
-                    if report == Report::Done {
-                        self.worlds.remove(&world_id);
-                    }
-                    return Up::Report { world_id, report };
-                }
+                report = self.worlds.next_report() => return report,
                 Some((id, reply)) = self.replies.1.recv() => {
                     if matches!(reply, QueryReply::Done) {
                         self.queries.remove(&id);

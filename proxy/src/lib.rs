@@ -21,10 +21,10 @@ mod world;
 pub use serve::log_to_stderr;
 pub use serve::{LocalProxy, PMIX_SERVER, serve_if_proxy};
 
-/// The parts of a world that need no process, for the launcher's simulation.
+// What the launcher's simulation needs to run worlds whose ranks are not processes.
 #[doc(hidden)]
-pub mod simulated {
-    pub use crate::ranks::local_ranks::{LocalRanks, RankProcess};
-    pub use crate::reporter::ReportSender;
-    pub use crate::world::report_server_event;
-}
+pub use {
+    output::OutputPipe,
+    ranks::{start::RankEvent, streams::RankStreams},
+    world::{Ranks, Setup, Worlds},
+};

@@ -58,7 +58,7 @@ impl Set {
 }
 
 /// A [`Set`] that is registered with the runtime.
-pub(crate) struct Poller {
+pub struct Poller {
     readable: Readable<SharedEpoll>,
     set: Set,
 }

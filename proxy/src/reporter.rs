@@ -6,7 +6,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 /// Sends one world's reports up the tree.
 #[derive(Clone, Debug)]
-pub struct ReportSender {
+pub(crate) struct ReportSender {
     id: WorldId,
     pub(crate) host: HostId,
     reports: UnboundedSender<(WorldId, Report)>,
@@ -14,7 +14,11 @@ pub struct ReportSender {
 
 impl ReportSender {
     /// A sender for the world `id` on `host`.
-    pub fn new(id: WorldId, host: HostId, reports: UnboundedSender<(WorldId, Report)>) -> Self {
+    pub(crate) fn new(
+        id: WorldId,
+        host: HostId,
+        reports: UnboundedSender<(WorldId, Report)>,
+    ) -> Self {
         Self { id, host, reports }
     }
 
@@ -24,7 +28,7 @@ impl ReportSender {
     }
 
     /// Queues a report for the parent node.
-    pub fn send(&self, report: Report) {
+    pub(crate) fn send(&self, report: Report) {
         let _ = self.reports.send((self.id, report));
     }
 

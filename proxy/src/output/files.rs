@@ -102,13 +102,15 @@ impl Files {
         file: usize,
         (rank, stream): (u32, Stream),
         mut bytes: Vec<u8>,
-        label: Option<impl FnOnce() -> Vec<u8>>,
+        label: Option<&[u8]>,
     ) {
         let cost = flow_control::cost(&bytes);
         if let Some(label) = label {
             let partial_lines = &mut self.partial_lines[file];
             let separator =
-                partial_lines.before((rank, stream), &bytes, partial_lines.is_open(), label);
+                partial_lines.before((rank, stream), &bytes, partial_lines.is_open(), || {
+                    label.to_vec()
+                });
             bytes.splice(..0, separator);
         }
         self.enqueue(FileOp::Write(file, stream, bytes, cost));

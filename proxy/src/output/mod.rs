@@ -7,22 +7,21 @@
 mod files;
 mod hints;
 mod lines;
+mod pipe;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
 use tokio::time::Instant;
 
 use self::files::{FileOpResult, Files};
 use self::lines::Lines;
-use crate::poller::Poller;
+pub use self::pipe::OutputPipe;
 use crate::ranks::local_ranks::LocalRanks;
 use crate::reporter::ReportSender;
-use rankrun_process::{clock, terminal};
+use rankrun_process::clock;
 use rankrun_tree::flow_control::Credit;
 use rankrun_tree::output::pattern::{self, Fields};
 use rankrun_tree::protocol::{HostError, OutputSpec, Report, Stream, WorldSpec};
@@ -40,8 +39,8 @@ const MAX_PIPE_SIZE: usize = 1 << 20;
 /// How long a partial line waits when the caller is on a terminal, or the world has one unlabelled rank.
 const PROMPT_DELAY: Duration = Duration::from_millis(100);
 
-struct Pipe {
-    fd: OwnedFd,
+struct Pipe<P> {
+    reader: P,
     rank: u32,
     lines: Lines,
     /// How much has been read.
@@ -54,10 +53,10 @@ struct Pipe {
 }
 
 /// One stream of all the ranks.
-struct Channel {
-    poller: Poller,
+struct Channel<P: OutputPipe> {
+    poller: P::Poller,
     /// By local rank.
-    pipes: Vec<Option<Pipe>>,
+    pipes: Vec<Option<Pipe<P>>>,
     /// The number of each local rank's file, if the stream goes to files.
     files: Vec<usize>,
     credit: Credit,
@@ -73,11 +72,11 @@ pub(super) enum OutputEvent {
     PromptsDue,
 }
 
-pub(super) struct Outputs {
+pub(super) struct Outputs<P: OutputPipe> {
     spec: Arc<WorldSpec>,
     reporter: ReportSender,
     host: usize,
-    channels: [Channel; 2],
+    channels: [Channel<P>; 2],
     files: Option<Files>,
     buffer: Vec<u8>,
     large_pipes: usize,
@@ -87,7 +86,7 @@ pub(super) struct Outputs {
     draining: bool,
 }
 
-impl Outputs {
+impl<P: OutputPipe> Outputs<P> {
     pub(super) fn new(
         spec: Arc<WorldSpec>,
         local_ranks: &LocalRanks,
@@ -95,7 +94,7 @@ impl Outputs {
     ) -> io::Result<Self> {
         let channel = || {
             io::Result::Ok(Channel {
-                poller: Poller::new()?,
+                poller: P::new_poller()?,
                 pipes: local_ranks.ranks.iter().map(|_| None).collect(),
                 files: Vec::new(),
                 credit: Credit::default(),
@@ -167,17 +166,12 @@ impl Outputs {
     }
 
     /// Starts to read the stdout and stderr of the local rank `index`.
-    pub(super) fn add(
-        &mut self,
-        index: usize,
-        rank: u32,
-        ends: [Option<OwnedFd>; 2],
-    ) -> io::Result<()> {
-        for (channel, fd) in self.channels.iter_mut().zip(ends) {
-            let Some(fd) = fd else { continue };
-            channel.poller.set().add(&fd, index)?;
+    pub(super) fn add(&mut self, index: usize, rank: u32, ends: [Option<P>; 2]) -> io::Result<()> {
+        for (channel, reader) in self.channels.iter_mut().zip(ends) {
+            let Some(reader) = reader else { continue };
+            reader.watch(&mut channel.poller, index)?;
             channel.pipes[index] = Some(Pipe {
-                fd,
+                reader,
                 rank,
                 lines: Lines::default(),
                 total: 0,
@@ -199,8 +193,7 @@ impl Outputs {
     fn apply_size(&self, index: usize) {
         let pipe = &self.channels[Stream::Stdout as usize].pipes[index];
         if let (Some(pipe), Some(size)) = (pipe, self.resized) {
-            // This fails for a rank that fell back to a pipe.
-            let _ = terminal::set_size(&pipe.fd, size);
+            pipe.reader.set_window_size(size);
         }
     }
 
@@ -210,14 +203,14 @@ impl Outputs {
 
     pub(super) async fn ready(&mut self) -> OutputEvent {
         let [stdout, stderr] = &self.channels;
-        let is_read = |channel: &Channel| channel.credit.available() && !self.draining;
+        let is_read = |channel: &Channel<P>| channel.credit.available() && !self.draining;
         let file_op = async { Some(self.files.as_mut()?.next().await) };
         let due = self
             .prompts_due
             .filter(|_| self.channels.iter().all(is_read));
         tokio::select! {
-            pipes = stdout.poller.ready(), if is_read(stdout) => OutputEvent::Pipes(Stream::Stdout, pipes),
-            pipes = stderr.poller.ready(), if is_read(stderr) => OutputEvent::Pipes(Stream::Stderr, pipes),
+            pipes = P::ready(&stdout.poller), if is_read(stdout) => OutputEvent::Pipes(Stream::Stdout, pipes),
+            pipes = P::ready(&stderr.poller), if is_read(stderr) => OutputEvent::Pipes(Stream::Stderr, pipes),
             Some(file_op) = file_op => file_op.map_or(OutputEvent::FilesHung, OutputEvent::Files),
             () = clock::at(due) => OutputEvent::PromptsDue,
         }
@@ -284,12 +277,15 @@ impl Outputs {
         let Some(mut pipe) = self.channels[stream as usize].pipes[index].take() else {
             return;
         };
-        let mut read = self.read_at(&pipe.fd, 0);
-        if read == Some(FIRST_READ) && self.buffer.len() == FIRST_READ {
-            // Reading all that the pipe holds ends where a write of the rank's did, so bytes that
-            // pass straight through are not cut in the middle of a line.
+        // `None` means that more may come, and 0 that none will.
+        let read = match pipe.reader.read(&mut self.buffer) {
+            Ok(size) => Some(size),
+            Err(Errno::EAGAIN | Errno::EINTR) if !self.draining => None,
+            // A pipe has no other error. A terminal whose other side is closed returns EIO.
+            Err(_) => Some(0),
+        };
+        if read == Some(self.buffer.len()) {
             self.buffer.resize(LARGE_PIPE_SIZE, 0);
-            read = Some(FIRST_READ + self.read_at(&pipe.fd, FIRST_READ).unwrap_or(0));
         }
         let bytes = &self.buffer[..read.unwrap_or(0)];
         if stream == Stream::Stderr
@@ -302,8 +298,7 @@ impl Outputs {
         pipe.total += bytes.len();
         if bytes.len() >= DEFAULT_PIPE_SIZE && !pipe.is_large && self.large_pipes < LARGE_PIPES {
             (pipe.is_large, self.large_pipes) = (true, self.large_pipes + 1);
-            // A failure only costs throughput.
-            let _ = fcntl(&pipe.fd, FcntlArg::F_SETPIPE_SZ(LARGE_PIPE_SIZE as i32));
+            pipe.reader.set_capacity(LARGE_PIPE_SIZE);
         }
 
         let label = self.label(pipe.rank, stream);
@@ -319,7 +314,8 @@ impl Outputs {
         let rank = pipe.rank;
         if read == Some(0) || pipe.total >= pipe.limit {
             out.extend(pipe.lines.finish(&label));
-            self.channels[stream as usize].poller.set().remove(&pipe.fd);
+            pipe.reader
+                .unwatch(&mut self.channels[stream as usize].poller);
         } else {
             let is_prompt = (self.spec.on_terminal || passes_through) && pipe.lines.has_partial();
             let due = pipe.due.filter(|_| out.is_empty());
@@ -327,17 +323,7 @@ impl Outputs {
             self.prompts_due = self.prompts_due.or(pipe.due);
             self.channels[stream as usize].pipes[index] = Some(pipe);
         }
-        self.send(stream, index, rank, out);
-    }
-
-    /// Reads into the buffer from `offset` on. `None` means that more may come, and 0 that none will.
-    fn read_at(&mut self, fd: &OwnedFd, offset: usize) -> Option<usize> {
-        match nix::unistd::read(fd, &mut self.buffer[offset..]) {
-            Ok(size) => Some(size),
-            Err(Errno::EAGAIN | Errno::EINTR) if !self.draining => None,
-            // A pipe has no other error. A terminal whose other side is closed returns EIO.
-            Err(_) => Some(0),
-        }
+        self.send(stream, index, rank, &label, out);
     }
 
     fn show_prompts(&mut self) {
@@ -349,8 +335,9 @@ impl Outputs {
                     continue;
                 };
                 if pipe.due.take_if(|due| *due <= now).is_some() {
-                    let out = pipe.lines.flush(&self.label(pipe.rank, stream));
-                    self.send(stream, index, pipe.rank, out);
+                    let label = self.label(pipe.rank, stream);
+                    let out = pipe.lines.flush(&label);
+                    self.send(stream, index, pipe.rank, &label, out);
                 }
                 self.prompts_due = self.prompts_due.into_iter().chain(pipe.due).min();
                 self.channels[stream as usize].pipes[index] = Some(pipe);
@@ -363,7 +350,7 @@ impl Outputs {
         if self.spec.outputs[Stream::Stderr as usize] != OutputSpec::Null {
             let (label, mut lines) = (self.label(rank, Stream::Stderr), Lines::default());
             let out = [lines.push(text, &label), lines.finish(&label)].concat();
-            self.send(Stream::Stderr, index, rank, out);
+            self.send(Stream::Stderr, index, rank, &label, out);
         }
     }
 
@@ -372,35 +359,26 @@ impl Outputs {
         pattern::label(&self.spec, self.host, world, rank, stream)
     }
 
-    fn send(&mut self, stream: Stream, index: usize, rank: u32, bytes: Vec<u8>) {
+    fn send(&mut self, stream: Stream, index: usize, rank: u32, label: &[u8], bytes: Vec<u8>) {
         if bytes.is_empty() {
             return;
         }
         let channel = &mut self.channels[stream as usize];
-        let files = self.files.as_mut().zip(channel.files.get(index));
-        if files
-            .as_ref()
-            .is_some_and(|(files, _)| files.is_abandoned())
-        {
-            return;
-        }
-        channel.credit.spend(&bytes);
-        match files {
+        match self.files.as_mut().zip(channel.files.get(index)) {
+            Some((files, _)) if files.is_abandoned() => {}
             Some((files, &file)) => {
-                let (spec, world) = (&self.spec, self.reporter.world_number());
-                let label = || pattern::label(spec, self.host, world, rank, stream);
-                files.write(
-                    file,
-                    (rank, stream),
-                    bytes,
-                    spec.label.is_some().then_some(label),
-                );
+                channel.credit.spend(&bytes);
+                let label = self.spec.label.is_some().then_some(label);
+                files.write(file, (rank, stream), bytes, label);
             }
-            None => self.reporter.send(Report::Output {
-                rank,
-                stream,
-                bytes: bytes.into(),
-            }),
+            None => {
+                channel.credit.spend(&bytes);
+                self.reporter.send(Report::Output {
+                    rank,
+                    stream,
+                    bytes: bytes.into(),
+                });
+            }
         }
     }
 }

@@ -12,13 +12,11 @@ use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 
-use rankrun_pmi::{LocalRank, Server};
+use rankrun_pmi::Server;
 
 use self::service::{PmiService, READ_SIZE};
 use self::workers::PmiWorkers;
 use crate::poller::Poller;
-use crate::ranks::local_ranks::LocalRanks;
-
 use rankrun_process::descriptors::is_inherited;
 use rankrun_process::loopback::Loopback;
 use rankrun_process::threads;
@@ -27,8 +25,8 @@ use rankrun_tree::protocol::{HostError, WorldSpec};
 /// Worker threads start after this many reads, not counting one for each rank's end-of-file.
 const BUSY_READS: usize = 100;
 
-/// What [`PmiWorld::ready`] found.
-pub(super) enum Ready {
+/// What [`PmiWorld::serve`] woke up for.
+enum Ready {
     Sockets(Vec<usize>),
     Connected(io::Result<OwnedFd>),
     /// A worker thread has left events or an error.
@@ -46,21 +44,15 @@ pub(super) struct PmiWorld {
 }
 
 impl PmiWorld {
-    pub(super) fn new(spec: &WorldSpec, local_ranks: &LocalRanks) -> io::Result<Self> {
-        let ranks = local_ranks.ranks.iter().map(|rank| LocalRank {
-            rank: rank.number,
-            appnum: rank.program,
-        });
+    /// Serves `server` to its `ranks` local ranks.
+    pub(super) fn new(spec: &WorldSpec, server: Server, ranks: usize) -> io::Result<Self> {
         Ok(Self {
-            service: Arc::new(PmiService::new(Server::new(
-                spec.world.clone(),
-                ranks.collect(),
-            ))),
+            service: Arc::new(PmiService::new(server)),
             poller: Poller::new()?,
             workers: None,
             port: spec.pmi_port.then(Loopback::bind).transpose()?,
             buffer: vec![0; READ_SIZE],
-            ranks: local_ranks.ranks.len(),
+            ranks,
             reads: 0,
         })
     }
@@ -83,11 +75,6 @@ impl PmiWorld {
                 .map(|_| ("PMI_SPAWNED", "1".into())),
         );
         (number, variables)
-    }
-
-    /// Reads the server's state under its lock.
-    pub(super) fn ask<T>(&self, question: impl FnOnce(&Server) -> T) -> T {
-        self.service.ask(question)
     }
 
     /// Changes the server, and writes the replies that this makes ready.
@@ -117,21 +104,19 @@ impl PmiWorld {
         self.service.add(fd, rank, sets)
     }
 
-    pub(super) async fn ready(&self) -> Ready {
+    /// Waits for requests or a connection, and serves them. Cancel-safe.
+    pub(super) async fn serve(&mut self) -> Result<(), HostError> {
         let accept = async {
             match &self.port {
                 Some(port) => Ok(port.accept().await?.into_std()?.into()),
                 None => std::future::pending().await,
             }
         };
-        tokio::select! {
+        let ready = tokio::select! {
             sockets = self.poller.ready() => Ready::Sockets(sockets),
             socket = accept => Ready::Connected(socket),
             () = self.service.notify.notified(), if self.workers.is_some() => Ready::Notified,
-        }
-    }
-
-    pub(super) fn serve(&mut self, ready: Ready) -> Result<(), HostError> {
+        };
         match ready {
             Ready::Sockets(sockets) => {
                 let busy = self.ranks + BUSY_READS;

@@ -100,11 +100,6 @@ impl PmiService {
         }
     }
 
-    /// Reads the server's state under its lock.
-    pub(super) fn ask<T>(&self, question: impl FnOnce(&Server) -> T) -> T {
-        question(&lock(&self.state).server)
-    }
-
     /// Changes the server, and writes the replies that this makes ready.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Server) -> T) -> T {
         let mut state = lock(&self.state);

@@ -2,53 +2,35 @@
 
 use std::collections::BTreeSet;
 
-use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
-use rankrun_process::priority;
 use rankrun_tree::host_names;
 use rankrun_tree::protocol::{HostId, Phase, WorldSpec};
 
 /// One rank on this host.
 #[derive(Clone, Copy, Debug)]
-pub struct RankProcess {
+pub(crate) struct RankProcess {
     /// Its rank in `MPI_COMM_WORLD`.
-    pub number: u32,
+    pub(crate) number: u32,
     /// An index into [`WorldSpec::programs`].
-    pub program: u32,
+    pub(crate) program: u32,
     /// Set while it runs. It also names the rank's process group.
     pub(crate) pid: Option<Pid>,
     /// Whether it has called init and finalize.
-    pub phase: Phase,
-}
-
-impl RankProcess {
-    /// Signals the rank's process group, as a terminal would, so that a wrapper script's children
-    /// get it too. SIGKILL goes to the rank alone: its children are then orphans, and a `tee`
-    /// among them has time to flush its output.
-    pub(crate) fn signal(&self, signal: Signal) {
-        // A rank may have moved to another group.
-        if let Some(pid) = self.pid
-            && (signal == Signal::SIGKILL || killpg(pid, signal).is_err())
-        {
-            let _ = kill(pid, signal);
-        }
-    }
+    pub(crate) phase: Phase,
 }
 
 /// The ranks on this host in rank order, so that a rank's index is its local rank.
 #[derive(Clone, Debug)]
-pub struct LocalRanks {
+pub(crate) struct LocalRanks {
     /// This host's index in [`WorldSpec::hosts`].
     pub(crate) host: usize,
     /// The ranks, by local rank.
-    pub ranks: Vec<RankProcess>,
-    /// The ranks' niceness, if it differs from this process's.
-    nice: Option<i32>,
+    pub(crate) ranks: Vec<RankProcess>,
 }
 
 impl LocalRanks {
     /// The ranks that `spec` places on `host`. `None` if there are none.
-    pub fn new(spec: &WorldSpec, host: HostId) -> Option<Self> {
+    pub(crate) fn new(spec: &WorldSpec, host: HostId) -> Option<Self> {
         let host = spec.hosts.iter().position(|(id, _)| *id == host)?;
         let here = spec
             .numbered_runs()
@@ -62,18 +44,7 @@ impl LocalRanks {
             })
         });
         let ranks: Vec<_> = ranks.collect();
-        let nice = spec.caller_context.nice;
-        (!ranks.is_empty()).then_some(Self { host, ranks, nice })
-    }
-
-    /// Notes that a rank has started, and returns its number.
-    pub(crate) fn note_start(&mut self, index: usize, pid: Pid) -> u32 {
-        if let Some(nice) = self.nice {
-            // Set it for the group, to include the threads and children that the rank has started by now.
-            let _ = priority::set_group_niceness(pid, nice);
-        }
-        self.ranks[index].pid = Some(pid);
-        self.ranks[index].number
+        (!ranks.is_empty()).then_some(Self { host, ranks })
     }
 
     /// How these ranks are to be bound: the world's request, narrowed to this host and its share.
@@ -86,6 +57,11 @@ impl LocalRanks {
         request
     }
 
+    /// The pids of the ranks that run.
+    pub(crate) fn pids(&self) -> impl Iterator<Item = Pid> {
+        self.ranks.iter().filter_map(|rank| rank.pid)
+    }
+
     /// The indices of the programs that have ranks here, in order.
     pub(crate) fn programs(&self) -> BTreeSet<usize> {
         let by_program = self.ranks.chunk_by(|a, b| a.program == b.program);
@@ -93,12 +69,8 @@ impl LocalRanks {
     }
 
     /// The rank with this number in `MPI_COMM_WORLD`, if it is on this host.
-    pub fn find(&mut self, number: u32) -> Option<&mut RankProcess> {
+    pub(crate) fn find(&mut self, number: u32) -> Option<&mut RankProcess> {
         let index = self.ranks.binary_search_by_key(&number, |rank| rank.number);
         self.ranks.get_mut(index.ok()?)
-    }
-
-    pub(crate) fn signal(&self, signal: Signal) {
-        self.ranks.iter().for_each(|rank| rank.signal(signal));
     }
 }

@@ -28,11 +28,12 @@ const RANKS_PER_THREAD: usize = 4;
 
 /// The progress of a world's ranks, each named by its local index. The exit of a short-lived rank
 /// can arrive before its start.
-pub(crate) enum RankEvent {
+pub enum RankEvent<P = OwnedFd> {
     /// The search for the programs and working directories has ended. Sent exactly once.
     Searched(Option<HostError>),
     /// With the proxy's ends of the rank's streams.
-    Started(usize, Pid, RankStreams),
+    Started(usize, Pid, RankStreams<P>),
+    /// The rank has been reaped.
     Exited(usize, Status, Usage),
     /// This many ranks will not start.
     NotStarted(usize, Option<HostError>),

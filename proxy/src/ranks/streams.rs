@@ -13,10 +13,13 @@ use rankrun_process::{describe, terminal};
 use rankrun_tree::protocol::{OutputSpec, Stream, WorldSpec};
 
 /// One side's ends of a rank's streams. For a missing standard stream the rank gets `/dev/null`.
-pub(crate) struct RankStreams {
-    pub(crate) stdin: Option<OwnedFd>,
-    pub(crate) outputs: [Option<OwnedFd>; 2],
-    pub(crate) pmi: Option<OwnedFd>,
+pub struct RankStreams<P = OwnedFd> {
+    /// Standard input, if it is forwarded to the rank.
+    pub stdin: Option<OwnedFd>,
+    /// Standard output and error.
+    pub outputs: [Option<P>; 2],
+    /// The PMI socket, unless PMI is served on a port.
+    pub pmi: Option<OwnedFd>,
 }
 
 /// Returns the proxy's ends of a rank's streams, and the rank's.

@@ -9,15 +9,13 @@ use rankrun_process::orphans::KILL_TIMEOUT;
 use rankrun_tree::protocol::{Ending, HostError, Report, WaitFor};
 use tokio::time::Instant;
 
-use super::{Stage, World};
-use crate::ranks::cleanup::WorldCleanup;
+use super::{Ranks, Stage, World};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How far the ending of a world's processes has got.
 pub(super) struct Teardown {
-    pub(super) cleanup: WorldCleanup,
     /// The launcher's latest [`Order::End`](rankrun_tree::protocol::Order::End).
     ending: Option<Ending>,
     /// When [`World::poll_processes`] is due.
@@ -27,10 +25,9 @@ pub(super) struct Teardown {
     kill_deadline: Option<Instant>,
 }
 
-impl Teardown {
-    pub(super) fn new(cleanup: WorldCleanup) -> Self {
+impl Default for Teardown {
+    fn default() -> Self {
         Self {
-            cleanup,
             ending: None,
             next_poll: None,
             poll_interval: MIN_POLL_INTERVAL,
@@ -39,21 +36,18 @@ impl Teardown {
     }
 }
 
-impl World {
+impl<R: Ranks> World<R> {
     /// Starts no more ranks, and sends `signal` to those that run.
     pub(super) fn terminate(&mut self, signal: Signal) {
-        if let Some(startup) = &self.startup {
-            startup.cancel(signal);
-        }
+        self.ranks.cancel_start(signal);
         self.standing_signal = Some(signal);
         if !self.witness.take(signal as i32) {
-            self.local_ranks.signal(signal);
+            self.signal_ranks(signal);
         }
         if signal != Signal::SIGKILL {
-            let groups = self.local_ranks.ranks.iter().filter_map(|rank| rank.pid);
-            self.teardown.cleanup.note_signalled(groups);
+            self.ranks.note_signalled(self.local_ranks.pids());
             // A stopped rank cannot handle the signal until it is continued.
-            self.local_ranks.signal(Signal::SIGCONT);
+            self.signal_ranks(Signal::SIGCONT);
         }
     }
 
@@ -66,7 +60,7 @@ impl World {
                 .get_or_insert(Instant::now() + KILL_TIMEOUT);
             let was_waiting = before.is_some_and(|before| before.wait_for == WaitFor::Leftovers);
             if was_waiting && self.stage == Stage::Orphans {
-                let killed = self.teardown.cleanup.end_orphans(Some(ending));
+                let killed = self.ranks.end_orphans(Some(ending));
                 self.reporter
                     .send(Report::LeftoversKilled(self.reporter.host, killed));
             }
@@ -80,7 +74,7 @@ impl World {
         let teardown = &mut self.teardown;
         let mut remaining = match self.stage {
             Stage::Running => vec!["a rank".into()],
-            Stage::Orphans => teardown.cleanup.end_orphans(teardown.ending),
+            Stage::Orphans => self.ranks.end_orphans(teardown.ending),
             Stage::Draining => Vec::new(),
         };
         let now = Instant::now();

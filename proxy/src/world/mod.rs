@@ -5,61 +5,65 @@
 //! all output is sent.
 //!
 //! [`prepare`] has the steps before the first rank starts. After that, [`World::serve`] passes each
-//! event to [`orders`], [`rank_events`], [`wireup`], [`survey`] or [`ending`].
+//! event to [`orders`], [`rank_events`], [`wireup`], [`survey`] or [`ending`]. They reach
+//! the ranks only through [`Ranks`], so the launcher's simulation runs the same code.
 #![forbid(unsafe_code)]
 
 mod ending;
 mod orders;
 mod prepare;
+mod processes;
 mod rank_events;
+mod ranks;
 mod survey;
+mod table;
 mod wireup;
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use nix::sys::signal::Signal;
 use rankrun_pinning::CpuClaim;
+use rankrun_pmi::{LocalRank, Server};
 use rankrun_process::clock;
-use rankrun_tree::protocol::{HostError, Order, Report, StdinSpec, WorldSpec};
+use rankrun_tree::protocol::{HostError, Order, Report, WorldSpec};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 
 use self::ending::Teardown;
 use self::prepare::Prepared;
 pub(crate) use self::prepare::plan_only;
+pub(crate) use self::processes::Processes;
 use self::rank_events::Startup;
-pub use self::wireup::report_server_event;
+pub use self::ranks::{Ranks, Setup};
+pub use self::table::Worlds;
 use crate::diagnose::monitor::RankMonitor;
 use crate::output::Outputs;
-use crate::pmi::PmiWorld;
-use crate::pmix;
-use crate::ranks::cleanup::WorldCleanup;
-use crate::ranks::environment::ServiceVariables;
+use crate::pmix::{PmixService, PmixWorld};
 use crate::ranks::local_ranks::LocalRanks;
 use crate::ranks::signal_witness::SignalWitness;
-use crate::ranks::start::{RankEvent, RankSetup, StartQueue};
+use crate::ranks::start::RankEvent;
 use crate::ranks::stdin;
 use crate::reporter::ReportSender;
 
 /// What the host gives a world to start from.
-pub(super) struct Start {
-    pub(super) spec: Arc<WorldSpec>,
-    pub(super) reporter: ReportSender,
-    pub(super) cleanup: WorldCleanup,
-    pub(super) pmix: Arc<pmix::PmixService>,
-    pub(super) on_launchers_host: bool,
+struct Start {
+    spec: Arc<WorldSpec>,
+    reporter: ReportSender,
+    pmix: Arc<PmixService>,
+    on_launchers_host: bool,
     /// Whether the host is in a scheduler's allocation.
-    pub(super) is_allocated: bool,
-    /// The launcher's own standard input, for [`StdinSpec::Handed`].
-    pub(super) stdin: Option<OwnedFd>,
+    is_allocated: bool,
 }
 
 /// Runs a world to its end.
-pub(super) async fn run(start: Start, mut orders: UnboundedReceiver<Order>) {
+async fn run<R: Ranks>(
+    start: Start,
+    mut orders: UnboundedReceiver<Order>,
+    start_ranks: impl FnOnce(Setup<'_, R::Pipe>) -> Result<R, HostError>,
+) {
     let reporter = start.reporter.clone();
     let prepared = prepare::run(&start, &mut orders).await.transpose();
-    match prepared.map(|prepared| World::start(start, prepared?)) {
+    match prepared.map(|prepared| World::start(start, prepared?, start_ranks)) {
         Some(Ok(mut world)) => world.serve(&mut orders).await,
         Some(Err(host_error)) => reporter.host_error(host_error),
         None => {}
@@ -78,25 +82,26 @@ enum Stage {
     Draining,
 }
 
-struct World {
+struct World<R: Ranks> {
     reporter: ReportSender,
     has_reported_error: bool,
     stage: Stage,
 
+    ranks: R,
     local_ranks: LocalRanks,
     /// `None` once every rank has started or been cancelled.
     startup: Option<Startup>,
-    rank_events: UnboundedReceiver<RankEvent>,
+    rank_events: UnboundedReceiver<RankEvent<R::Pipe>>,
     /// How many ranks have started and not yet exited.
     running: usize,
     /// A stop or termination signal in force, which a rank that starts late must get too.
     standing_signal: Option<Signal>,
     witness: SignalWitness,
 
-    outputs: Outputs,
+    outputs: Outputs<R::Pipe>,
     stdin: UnboundedSender<stdin::Piece>,
-    pmi: PmiWorld,
-    pmix: pmix::PmixWorld,
+    /// `None` only in the simulation.
+    pmix: Option<PmixWorld>,
     /// For PMI and PMIx, whether the launcher has been told that ranks here use it.
     announced: [bool; 2],
     monitor: RankMonitor,
@@ -108,46 +113,40 @@ struct World {
     _cpu_claim: CpuClaim,
 }
 
-impl World {
+impl<R: Ranks> World<R> {
     /// Opens the PMI and PMIx servers, and begins to start the ranks.
-    fn start(start: Start, prepared: Prepared) -> Result<Self, HostError> {
+    fn start(
+        start: Start,
+        prepared: Prepared<R::Pipe>,
+        start_ranks: impl FnOnce(Setup<'_, R::Pipe>) -> Result<R, HostError>,
+    ) -> Result<Self, HostError> {
         let Start { spec, reporter, .. } = start;
         let Prepared {
             local_ranks, plan, ..
         } = prepared;
-        let pmi = PmiWorld::new(&spec, &local_ranks)
-            .map_err(|error| HostError::system("serve PMI", error))?;
-        let (pmi_fd, pmi_variables) = pmi.contact(&spec);
         let (number, cpus) = (reporter.world_number(), wireup::cpus(&local_ranks, &plan));
-        let pmix = pmix::PmixWorld::open(start.pmix, number, &spec, local_ranks.host as u32, cpus);
-        let needs_stdin = matches!(spec.stdin, StdinSpec::Handed(_)) && start.on_launchers_host;
-        if needs_stdin && start.stdin.is_none() {
-            return Err(HostError::system(
-                "take over standard input",
-                nix::Error::EBADF,
-            ));
-        }
-        let setup = RankSetup {
+        let pmix = R::ARE_PROCESSES
+            .then(|| PmixWorld::open(start.pmix, number, &spec, local_ranks.host as u32, cpus));
+        let clients = local_ranks.ranks.iter().map(|rank| LocalRank {
+            rank: rank.number,
+            appnum: rank.program,
+        });
+        let (events, rank_events) = unbounded_channel();
+        let ranks = start_ranks(Setup {
+            server: Server::new(spec.world.clone(), clients.collect()),
+            spec,
+            events,
+            local_ranks: &local_ranks,
             environments: prepared.environments,
-            services: ServiceVariables {
-                defaults: pmix.default_variables(),
-                is_inherited_default: pmix::is_outer_launch_variable,
-                pmix: pmix.contact_variables(),
-                pmi: pmi_variables,
-                mark: start.cleanup.mark().into(),
-            },
             plan,
-            pmi_fd,
-            handed_stdin: start.stdin,
-            tag_limit: start.cleanup.tag_limit(),
-        };
-        let (event_sender, rank_events) = unbounded_channel();
-        let queue = StartQueue::start(spec, local_ranks.clone(), setup, event_sender)?;
+            pmix: pmix.as_ref(),
+        })?;
         let (stdin, stdin_inbox) = unbounded_channel();
         let mut world = Self {
             has_reported_error: false,
             stage: Stage::Running,
-            startup: Some(Startup::new(queue, local_ranks.ranks.len(), stdin_inbox)),
+            startup: Some(Startup::new(local_ranks.ranks.len(), stdin_inbox)),
+            ranks,
             local_ranks,
             rank_events,
             running: 0,
@@ -155,12 +154,11 @@ impl World {
             witness: SignalWitness::default(),
             outputs: prepared.outputs,
             stdin,
-            pmi,
             pmix,
             announced: [false; 2],
-            monitor: RankMonitor::new(reporter.clone()),
+            monitor: RankMonitor::new(reporter.clone(), R::ARE_PROCESSES),
             tasks: JoinSet::new(),
-            teardown: Teardown::new(start.cleanup),
+            teardown: Teardown::default(),
             _cpu_claim: prepared.cpu_claim,
             reporter,
         };
@@ -177,14 +175,15 @@ impl World {
     /// The event loop. It ends when the output is drained, or the host drops the orders' sender.
     async fn serve(&mut self, orders: &mut UnboundedReceiver<Order>) {
         while !(self.stage == Stage::Draining && self.outputs.drain()) {
+            let pmix_event = async { Some(self.pmix.as_mut()?.next().await) };
             let (result, was_bulk) = tokio::select! {
                 order = orders.recv() => match order {
                     Some(order) => (self.handle_order(order), false),
                     None => return,
                 },
                 Some(event) = self.rank_events.recv() => (self.handle_rank_event(event), false),
-                ready = self.pmi.ready() => (self.pmi.serve(ready), true),
-                event = self.pmix.next() => (self.handle_pmix_event(event), false),
+                served = self.ranks.serve_pmi() => (served, true),
+                Some(event) = pmix_event => (self.handle_pmix_event(event), false),
                 ready = self.outputs.ready() => (self.outputs.serve(ready), true),
                 () = self.monitor.sample_due() => (self.sample_ranks(), false),
                 () = clock::at(self.teardown.next_poll) => (self.poll_processes(), false),
@@ -198,6 +197,12 @@ impl World {
                 // A busy rank's descriptors are always ready, and would starve the links' tasks.
                 tokio::task::yield_now().await;
             }
+        }
+    }
+
+    fn signal_ranks(&mut self, signal: Signal) {
+        for pid in self.local_ranks.pids() {
+            self.ranks.signal(pid, signal);
         }
     }
 

@@ -3,10 +3,10 @@
 use nix::sys::signal::Signal;
 use rankrun_tree::protocol::{HostError, Order, Report};
 
-use super::World;
+use super::{Ranks, World};
 use crate::ranks::stdin;
 
-impl World {
+impl<R: Ranks> World<R> {
     pub(super) fn handle_order(&mut self, order: Order) -> Result<(), HostError> {
         match order {
             Order::Credit(stream, amount) => self.outputs.refund(stream, amount),
@@ -21,13 +21,13 @@ impl World {
             Order::Signal(signal) => {
                 self.standing_signal
                     .take_if(|s| *s == Signal::SIGSTOP && signal == libc::SIGCONT);
-                Signal::try_from(signal)
-                    .into_iter()
-                    .for_each(|signal| self.local_ranks.signal(signal));
+                if let Ok(signal) = Signal::try_from(signal) {
+                    self.signal_ranks(signal);
+                }
             }
             Order::Stop => {
                 self.standing_signal.get_or_insert(Signal::SIGSTOP);
-                self.local_ranks.signal(Signal::SIGSTOP);
+                self.signal_ranks(Signal::SIGSTOP);
                 self.reporter.send(Report::Stopped);
             }
             Order::Terminate(signal) => {

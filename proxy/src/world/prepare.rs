@@ -12,28 +12,28 @@ use rankrun_tree::protocol::{HostError, Order, Report, Target, WorldSpec};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::Start;
-use crate::output::Outputs;
+use crate::output::{OutputPipe, Outputs};
 use crate::ranks::environment::{self, UserEnvironments};
 use crate::ranks::executable;
 use crate::ranks::local_ranks::LocalRanks;
 use crate::reporter::ReportSender;
 
 /// A world whose ranks may start.
-pub(super) struct Prepared {
+pub(super) struct Prepared<P: OutputPipe> {
     pub(super) local_ranks: LocalRanks,
     pub(super) environments: UserEnvironments,
     pub(super) plan: HostPlan,
     pub(super) cpu_claim: CpuClaim,
-    pub(super) outputs: Outputs,
+    pub(super) outputs: Outputs<P>,
     /// Orders that arrived meanwhile, such as the first chunk of standard input.
     pub(super) deferred_orders: Vec<Order>,
 }
 
 /// Returns `None` if the launcher cancels the world, or if it has no rank on this host.
-pub(super) async fn run(
+pub(super) async fn run<P: OutputPipe>(
     start: &Start,
     orders: &mut UnboundedReceiver<Order>,
-) -> Result<Option<Prepared>, HostError> {
+) -> Result<Option<Prepared<P>>, HostError> {
     let Start { spec, reporter, .. } = start;
     let Some(local_ranks) = LocalRanks::new(spec, reporter.host) else {
         return Ok(None);

@@ -1,22 +1,19 @@
 //! Records the start and exit of each rank, and reports them to the launcher.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
-use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use rankrun_process::{Status, Usage};
 use rankrun_tree::protocol::{HostError, RankEnd, Report};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{Stage, World};
-use crate::ranks::start::{RankEvent, StartQueue};
+use super::{Ranks, Stage, World};
+use crate::ranks::start::RankEvent;
 use crate::ranks::stdin;
 use crate::ranks::streams::RankStreams;
 
 /// The state that a world needs only until all its ranks have started.
 pub(super) struct Startup {
-    queue: Arc<StartQueue>,
     /// The ranks that are neither started nor cancelled, plus one for [`RankEvent::Searched`].
     outstanding: usize,
     /// The number and pid of each rank that has started.
@@ -29,13 +26,8 @@ pub(super) struct Startup {
 }
 
 impl Startup {
-    pub(super) fn new(
-        queue: Arc<StartQueue>,
-        ranks: usize,
-        stdin_inbox: UnboundedReceiver<stdin::Piece>,
-    ) -> Self {
+    pub(super) fn new(ranks: usize, stdin_inbox: UnboundedReceiver<stdin::Piece>) -> Self {
         Self {
-            queue,
             outstanding: ranks + 1,
             started: Vec::new(),
             early_exits: Vec::new(),
@@ -43,16 +35,10 @@ impl Startup {
             stdin_inbox,
         }
     }
-
-    /// Starts no more ranks, and sends `signal` to those that are still loading their program.
-    pub(super) fn cancel(&self, signal: Signal) {
-        self.queue.cancel(None);
-        self.queue.signal_loading(signal);
-    }
 }
 
-impl World {
-    pub(super) fn handle_rank_event(&mut self, event: RankEvent) -> Result<(), HostError> {
+impl<R: Ranks> World<R> {
+    pub(super) fn handle_rank_event(&mut self, event: RankEvent<R::Pipe>) -> Result<(), HostError> {
         let (accounted_for, result) = match event {
             RankEvent::Searched(error) => (1, error.map_or(Ok(()), Err)),
             RankEvent::Started(index, pid, streams) => (1, self.handle_start(index, pid, streams)),
@@ -80,7 +66,7 @@ impl World {
 
     fn finish_startup(&mut self, startup: Startup) {
         let reporter = &self.reporter;
-        if let Some(masks) = startup.queue.applied_cpus() {
+        if let Some(masks) = self.ranks.finish_start() {
             reporter.send(Report::Bound(reporter.host, masks));
         }
         reporter.send(Report::Started(reporter.host, startup.started));
@@ -94,11 +80,11 @@ impl World {
         &mut self,
         index: usize,
         pid: Pid,
-        streams: RankStreams,
+        streams: RankStreams<R::Pipe>,
     ) -> Result<(), HostError> {
         self.running += 1;
-        let number = self.local_ranks.note_start(index, pid);
-        self.teardown.cleanup.note_rank(pid);
+        self.local_ranks.ranks[index].pid = Some(pid);
+        let number = self.local_ranks.ranks[index].number;
         let mut early_exit = None;
         if let Some(startup) = &mut self.startup {
             startup.started.push((number, pid.as_raw()));
@@ -107,15 +93,11 @@ impl World {
             early_exit = at.map(|at| startup.early_exits.swap_remove(at));
         }
         let watched = self.outputs.add(index, number, streams.outputs);
-        let watched = watched.and(
-            streams
-                .pmi
-                .map_or(Ok(()), |fd| self.pmi.add(fd, Some(number))),
-        );
+        let watched = watched.and(self.ranks.adopt(number, pid, streams.pmi));
         if let Some((_, status, usage)) = early_exit {
             self.handle_exit(index, status, usage);
         } else if let Some(signal) = self.standing_signal {
-            self.local_ranks.ranks[index].signal(signal);
+            self.ranks.signal(pid, signal);
         }
         watched.map_err(|error| HostError::system("watch a rank's streams", error))
     }
@@ -130,7 +112,7 @@ impl World {
         }
         self.running -= 1;
         let rank = self.local_ranks.ranks[index].number;
-        let pmi_result = self.pmi.read_remaining(rank);
+        let pmi_result = self.ranks.read_remaining_pmi(rank);
         self.forward_pmi_events();
         // A PMI protocol error closes the rank's socket, so report it before the exit that it caused.
         self.report_error(pmi_result);

@@ -3,16 +3,16 @@
 
 use std::collections::HashSet;
 
-use super::World;
+use super::{Ranks, World};
 use crate::ranks::local_ranks::RankProcess;
 use rankrun_process::Status;
 use rankrun_tree::protocol::{Depth, HostError, HostSurvey, Phase, RankView, Report};
 
-impl World {
+impl<R: Ranks> World<R> {
     pub(super) fn survey(&mut self, id: u32, depth: Depth) {
         let survey = HostSurvey {
             id,
-            has_puts: self.pmi.ask(|server| server.has_puts()),
+            has_puts: self.ranks.with_pmi(|server| server.has_puts()),
             ranks: self.views(),
         };
         self.monitor.answer(survey, depth);
@@ -33,11 +33,12 @@ impl World {
     /// Reports what is known of an exit that rankrun did not cause. `rank` still has its pid.
     pub(super) fn explain_exit(&mut self, rank: RankProcess, status: Status) {
         if rank.pid.is_some() && self.standing_signal.is_none() {
-            self.monitor.handle_exit(self.view(&rank), status);
+            let view = self.view(rank);
+            self.monitor.handle_exit(view, status);
         }
     }
 
-    fn views(&self) -> Vec<RankView> {
+    fn views(&mut self) -> Vec<RankView> {
         // Loading a program can hang, and such a rank is then the one that the others wait for.
         let started = self.startup.as_ref().map(|startup| &startup.started);
         let started: Option<HashSet<_>> =
@@ -47,15 +48,14 @@ impl World {
                 .as_ref()
                 .is_some_and(|all| !all.contains(&rank.number))
         };
-        let ranks = self.local_ranks.ranks.iter();
-        ranks
-            .filter(|rank| rank.pid.is_some() || is_starting(rank))
-            .map(|rank| self.view(rank))
-            .collect()
+        let mut ranks = self.local_ranks.ranks.clone();
+        ranks.retain(|rank| rank.pid.is_some() || is_starting(rank));
+        ranks.into_iter().map(|rank| self.view(rank)).collect()
     }
 
     /// libpmix reports a fence only once all local ranks are in it.
-    fn view(&self, rank: &RankProcess) -> RankView {
-        rank.view(self.pmix.in_fence() || self.pmi.ask(|server| server.in_fence(rank.number)))
+    fn view(&mut self, rank: RankProcess) -> RankView {
+        let in_pmix_fence = self.pmix.as_ref().is_some_and(|pmix| pmix.in_fence());
+        rank.view(in_pmix_fence || self.ranks.with_pmi(|server| server.in_fence(rank.number)))
     }
 }

@@ -5,10 +5,9 @@
 use rankrun_pinning::HostPlan;
 use rankrun_pmi::{Event, Server};
 
-use super::World;
+use super::{Ranks, World};
 use crate::pmix::PmixEvent;
 use crate::ranks::local_ranks::LocalRanks;
-use crate::reporter::ReportSender;
 use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
 use rankrun_tree::protocol::{FencePiece, HostError, Phase, Protocol, Report};
 
@@ -20,21 +19,21 @@ pub(super) fn cpus(local_ranks: &LocalRanks, plan: &HostPlan) -> Vec<Vec<u32>> {
         .collect()
 }
 
-impl World {
+impl<R: Ranks> World<R> {
     pub(super) fn handle_fence(&mut self, piece: FencePiece) -> Result<(), HostError> {
-        if self.pmix.in_fence() {
-            self.pmix.handle_fence(piece);
+        if let Some(pmix) = self.pmix.as_mut().filter(|pmix| pmix.in_fence()) {
+            pmix.handle_fence(piece);
             return Ok(());
         }
         let stored = self
-            .pmi
-            .update(|server| server.handle_fence_data(piece.data));
+            .ranks
+            .with_pmi(|server| server.handle_fence_data(piece.data));
         stored.map_err(|error| HostError::Pmi {
             rank: None,
             error: error.to_string(),
         })?;
         if piece.last {
-            self.pmi.update(Server::finish_fence);
+            self.ranks.with_pmi(Server::finish_fence);
         }
         Ok(())
     }
@@ -42,9 +41,13 @@ impl World {
     pub(super) fn handle_dynamic_order(&mut self, order: DynamicOrder) {
         match order {
             DynamicOrder::Answer { tag, answer, .. } if tag.protocol == Protocol::Pmi => {
-                self.pmi.update(|server| server.answer(tag.id, answer))
+                self.ranks.with_pmi(|server| server.answer(tag.id, answer))
             }
-            order => self.pmix.handle_launcher(order),
+            order => {
+                if let Some(pmix) = &mut self.pmix {
+                    pmix.handle_launcher(order);
+                }
+            }
         }
     }
 
@@ -54,7 +57,7 @@ impl World {
     }
 
     pub(super) fn forward_pmi_events(&mut self) {
-        while let Some(event) = self.pmi.update(Server::poll_event) {
+        while let Some(event) = self.ranks.with_pmi(Server::poll_event) {
             if let Event::Init { rank } = event {
                 self.announce(Protocol::Pmi, rank);
             }
@@ -95,19 +98,39 @@ impl World {
 
     /// Call once the world's processes are gone. Later calls do nothing.
     pub(super) async fn close_pmix(&mut self) {
-        for event in self.pmix.close().await {
+        let Some(pmix) = &mut self.pmix else { return };
+        for event in pmix.close().await {
             // There is no rank left that a failure could harm.
             let _ = self.handle_pmix_event(event);
         }
     }
 
     fn handle_pmi_event(&mut self, event: Event) {
-        if let Event::Init { .. } = event {
-            self.monitor.handle_init();
-        }
-        match report_server_event(event, &mut self.local_ranks, &self.reporter) {
-            Some(Event::TopologyWanted) => self.pmi.serve_topology(),
-            Some(Event::Request { rank, id, request }) => {
+        match event {
+            Event::Init { rank } => {
+                self.monitor.handle_init();
+                self.set_phase(rank, Phase::Initialized);
+                self.reporter.send(Report::UsesPmi);
+            }
+            Event::Finalize { rank } => self.set_phase(rank, Phase::Finalized),
+            Event::Abort {
+                rank,
+                code,
+                message,
+            } => self.reporter.send(Report::Abort {
+                host: self.reporter.host,
+                rank,
+                code,
+                message,
+            }),
+            Event::FenceEntered => self.reporter.send(Report::FenceEntered),
+            Event::Fence { chunks } => {
+                for piece in FencePiece::from_chunks(chunks) {
+                    self.reporter.send(Report::Fence(piece));
+                }
+            }
+            Event::TopologyWanted => self.ranks.serve_topology(),
+            Event::Request { rank, id, request } => {
                 self.send_dynamic_report(DynamicReport::Request {
                     tag: RequestTag {
                         protocol: Protocol::Pmi,
@@ -118,7 +141,12 @@ impl World {
                     unknown_worlds: Vec::new(),
                 })
             }
-            _ => {}
+        }
+    }
+
+    fn set_phase(&mut self, rank: u32, phase: Phase) {
+        if let Some(rank) = self.local_ranks.find(rank) {
+            rank.phase = phase;
         }
     }
 
@@ -133,43 +161,4 @@ impl World {
                 .send(Report::Speaks(protocol, is_first_program.then_some(rank)));
         }
     }
-}
-
-/// Updates the ranks' phases from a server's event, and reports it to the launcher. Returns an
-/// event that the server expects an answer to.
-pub fn report_server_event(
-    event: Event,
-    local_ranks: &mut LocalRanks,
-    reporter: &ReportSender,
-) -> Option<Event> {
-    let mut set_phase = |rank, phase| {
-        if let Some(rank) = local_ranks.find(rank) {
-            rank.phase = phase;
-        }
-    };
-    match event {
-        Event::Init { rank } => {
-            set_phase(rank, Phase::Initialized);
-            reporter.send(Report::UsesPmi);
-        }
-        Event::Finalize { rank } => set_phase(rank, Phase::Finalized),
-        Event::Abort {
-            rank,
-            code,
-            message,
-        } => reporter.send(Report::Abort {
-            host: reporter.host,
-            rank,
-            code,
-            message,
-        }),
-        Event::FenceEntered => reporter.send(Report::FenceEntered),
-        Event::Fence { chunks } => {
-            for piece in FencePiece::from_chunks(chunks) {
-                reporter.send(Report::Fence(piece));
-            }
-        }
-        Event::TopologyWanted | Event::Request { .. } => return Some(event),
-    }
-    None
 }

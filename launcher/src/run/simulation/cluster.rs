@@ -51,6 +51,9 @@ pub(super) struct ClusterState {
     /// The cost of the output that has reached the launch, and that the reader has not taken.
     pub(super) unread: u32,
     pub(super) most_unread: u32,
+    /// The bytes that ranks have written, and that the reader has not taken.
+    pub(super) backlog: usize,
+    pub(super) largest_backlog: usize,
 }
 
 #[derive(Default)]
@@ -93,6 +96,11 @@ impl Cluster {
 impl ClusterState {
     pub(super) fn machine(&mut self, id: MachineId) -> &mut Machine {
         self.machines.entry(id).or_default()
+    }
+
+    pub(super) fn note_written(&mut self, size: usize) {
+        self.backlog += size;
+        self.largest_backlog = self.largest_backlog.max(self.backlog);
     }
 
     /// Breaks the link from `host` to its parent.

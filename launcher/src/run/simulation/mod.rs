@@ -1,13 +1,16 @@
 //! A whole launch in memory, on a virtual clock.
 //!
-//! The launch, the session's dispatcher, every node, the links' framing and the PMI servers are the
-//! real code. The models are ssh and the network ([`network`]), and the ranks ([`host`], [`script`]).
+//! The launch, the session's dispatcher, every node, the links' framing, and each host's worlds with
+//! their PMI servers and output are the real code. The models are ssh and the network ([`network`]),
+//! and the ranks' processes ([`host`], [`rank`], [`script`]) and pipes ([`pipe`]).
 //! The seed fixes every modelled delay, but not the order of events at one node and instant.
 
 mod clock;
 mod cluster;
 mod host;
 mod network;
+mod pipe;
+mod rank;
 mod script;
 mod tests;
 
@@ -15,6 +18,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankrun_pinning::{BindRequest, Policy};
 use rankrun_tree::flow_control;
 use rankrun_tree::protocol::{Report, TreeSettings};
 use tokio::sync::mpsc::unbounded_channel;
@@ -45,6 +49,8 @@ struct Record {
     output: BTreeMap<u32, Vec<u8>>,
     /// The most output, by its cost in credit, that waited in the launcher at one time.
     most_unread: u32,
+    /// The most bytes that were on their way from the ranks to the reader at one time.
+    largest_backlog: usize,
     /// The failures that came as events.
     reported: Vec<Failure>,
     /// How many ranks still ran at the job's end, on hosts that the launcher could reach.
@@ -98,9 +104,15 @@ impl Simulation {
         let (size, hosts) = (self.scripts.len() as u32, self.hosts);
         let entry = |host| format!("n{host}:{}", size / hosts + u32::from(host < size % hosts));
         let hosts = Vec::from_iter((0..hosts).map(entry)).join(",");
+        // Planning a binding would load this machine's topology, on a thread that takes real time.
+        let unbound = BindRequest {
+            policy: Policy::Unbound,
+            ..Default::default()
+        };
         let mut job = Job::new("script");
         job.hosts(hosts.parse().unwrap())
             .ranks(size)
+            .pinning(unbound)
             .cyclic(self.cyclic)
             .inherit(Inherit::Nothing)
             .time_limit(self.time_limit)
@@ -142,6 +154,7 @@ async fn observe(mut job: RunningJob, cluster: &Cluster) -> Record {
         match event {
             Event::Output { rank, bytes, .. } => {
                 cluster.state().unread -= flow_control::cost(&bytes);
+                cluster.state().backlog -= bytes.len();
                 let output = record.output.entry(rank).or_default();
                 output.extend_from_slice(&bytes);
                 clock
@@ -156,6 +169,7 @@ async fn observe(mut job: RunningJob, cluster: &Cluster) -> Record {
     let mut state = cluster.state();
     Record {
         most_unread: state.most_unread,
+        largest_backlog: state.largest_backlog,
         survivors: state.reachable_ranks(),
         steps: std::mem::take(&mut state.steps),
         last_login: state.last_login,

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rankrun_proxy::Worlds;
 use rankrun_tree::link::Link;
 use rankrun_tree::node::{Connector, LinkEvent, run_proxy};
 use rankrun_tree::protocol::codec::{self, Frame};
@@ -90,14 +91,10 @@ fn proxy(cluster: Arc<Cluster>, link: Link) -> Task {
             machine: Some(host.id),
             settings,
         };
+        let worlds = Worlds::new(host);
+        let host = ScriptedHost { cluster, worlds };
         let send = move |message: Up| _ = to_parent.send(codec::encode(message));
-        run_proxy(
-            connector,
-            ScriptedHost::new(cluster, host),
-            from_parent,
-            send,
-        )
-        .await;
+        run_proxy(connector, host, from_parent, send).await;
     };
     Box::pin(async move {
         tokio::select! {

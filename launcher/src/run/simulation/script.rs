@@ -7,6 +7,8 @@ pub(super) const VALUE_SIZE: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
+    /// As the first step: the program is missing, so the rank never runs.
+    FailToStart,
     Init,
     Put,
     Fence,
@@ -48,7 +50,10 @@ impl Step {
     }
 }
 
-/// What [`Step::Print`] writes.
+/// What [`Step::Print`] writes: lines of at most 1,000 bytes.
 pub(super) fn text(rank: u32, size: usize) -> Vec<u8> {
-    vec![(rank as usize + size) as u8; size]
+    let mut text = vec![b'a' + ((rank as usize + size) % 26) as u8; size];
+    text.rchunks_mut(1000)
+        .for_each(|line| line[line.len() - 1] = b'\n');
+    text
 }

@@ -12,6 +12,7 @@ use rankrun_tree::flow_control::WINDOW;
 use rankrun_tree::protocol::Phase;
 
 use super::cluster::{Model, TakenStep};
+use super::pipe::PIPE_SIZE;
 use super::script::{Step, VALUE_SIZE, text};
 use super::{Record, Simulation};
 
@@ -249,6 +250,33 @@ proptest! {
         prop_assert!(record.output[&(rank as u32)].starts_with(&text(rank as u32, shape.prints[rank])));
         prop_assert_eq!(record.survivors, 0);
     }
+}
+
+/// One rank on one host.
+fn lone_rank(script: Vec<Step>) -> Record {
+    let shape = Shape {
+        seed: 0,
+        hosts: 1,
+        fan_out: 1,
+        cyclic: false,
+        prints: Vec::new(),
+    };
+    shape.simulate(vec![script])
+}
+
+#[test]
+fn a_slow_reader_holds_back_the_rank_and_loses_nothing() {
+    let size = 8 * WINDOW as usize;
+    let record = lone_rank(vec![Step::Print(size), SUCCESS]);
+    assert!(record.output[&0] == text(0, size));
+    // Three senders have a window each: the world, its node, and the root.
+    let most = 3 * WINDOW as usize + 4 * PIPE_SIZE;
+    assert!(record.largest_backlog <= most, "{}", record.largest_backlog);
+}
+
+#[test]
+fn a_job_whose_only_rank_cannot_start_is_no_success() {
+    assert_eq!(lone_rank(vec![Step::FailToStart]).outcome.code(), 127);
 }
 
 /// A job of one fence on [`CLUSTER`], with a key exchange or with no data.

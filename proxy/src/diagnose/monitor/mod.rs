@@ -43,6 +43,8 @@ type LatestSamples = HashMap<Pid, Sample>;
 
 pub(crate) struct RankMonitor {
     reporter: ReportSender,
+    /// Simulated ranks are not, so `/proc` has nothing on them.
+    are_processes: bool,
     started: Instant,
     /// Shared with each sampling thread.
     latest: Arc<Mutex<LatestSamples>>,
@@ -57,9 +59,10 @@ pub(crate) struct RankMonitor {
 }
 
 impl RankMonitor {
-    pub(crate) fn new(reporter: ReportSender) -> Self {
+    pub(crate) fn new(reporter: ReportSender, are_processes: bool) -> Self {
         Self {
             reporter,
+            are_processes,
             started: Instant::now(),
             latest: Arc::default(),
             next_sample: Box::pin(tokio::time::sleep(START_DELAY)),
@@ -77,7 +80,7 @@ impl RankMonitor {
     }
 
     pub(crate) fn sample_periodically(&mut self, ranks: Vec<RankView>) {
-        if self.interval.is_zero() {
+        if self.interval.is_zero() && self.are_processes {
             self.oom_kills
                 .get_or_insert_with(OomKills::here)
                 .ignore_earlier_kills();
@@ -146,6 +149,7 @@ impl RankMonitor {
         }
         // This also matches a wrapper script that exits with 137 because its program was killed.
         if status.code() == 128 + libc::SIGKILL as u8
+            && self.are_processes
             && let Some(hint) = self.oom_kills.get_or_insert_with(OomKills::here).claim()
         {
             self.reporter
@@ -201,7 +205,8 @@ impl RankMonitor {
             }
             done(ranks);
         };
-        Arc::strong_count(&self.latest) <= MAX_SAMPLERS + 1
+        self.are_processes
+            && Arc::strong_count(&self.latest) <= MAX_SAMPLERS + 1
             && threads::thread("survey", work).is_ok()
     }
 }

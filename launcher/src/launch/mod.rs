@@ -110,8 +110,8 @@ impl Launch {
         found.map_err(Failures::into_first)
     }
 
-    /// A launch that prepares a world which a rank of this one spawns. The commands, the events and
-    /// the time limit remain this launch's business.
+    /// A launch that prepares a world which a rank of this one spawns. It has no owner and no time
+    /// limit: this launch still takes the commands, sends the events and enforces the limit.
     pub(crate) fn nested(&self, job: Job, session: SessionClient) -> Self {
         let mut nested = Self::new(job, session, unbounded_channel(), unbounded_channel().0);
         nested.time_limit = None;

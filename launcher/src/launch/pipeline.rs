@@ -110,11 +110,7 @@ impl Launch {
         } else {
             let wanted = match purpose {
                 Purpose::DryRun => self.hosts_to_ask_for_plans(&placement),
-                _ => placement
-                    .ranks_by_host()
-                    .iter()
-                    .map(|&ranks| ranks > 0)
-                    .collect(),
+                _ => placement.used_hosts(),
             };
             reached = self.reach(&placement.hosts, &wanted, purpose).await?;
         }
@@ -156,7 +152,7 @@ impl Launch {
         Ok(spec)
     }
 
-    /// Describes as much of a world as a query about it needs.
+    /// Describes a world without its streams, slots and parent, which is enough for a query.
     pub(super) fn describe(
         &self,
         placement: &Placement,

@@ -180,11 +180,10 @@ impl Launch {
 
     /// Which of the placement's hosts a dry run asks how they would bind their ranks.
     pub(super) fn hosts_to_ask_for_plans(&self, placement: &Placement) -> Vec<bool> {
-        let ranks = placement.ranks_by_host();
-        let mut wanted: Vec<_> = ranks.iter().map(|&ranks| ranks > 0).collect();
+        let mut wanted = placement.used_hosts();
         self.limit_logins(&placement.hosts, &mut wanted);
         let is_small = placement.size() <= MAX_ASKED_RANKS;
-        for (wanted, ranks) in wanted.iter_mut().zip(ranks) {
+        for (wanted, ranks) in wanted.iter_mut().zip(placement.ranks_by_host()) {
             *wanted &= is_small && ranks <= spec::MAX_RANKS_PER_HOST;
         }
         wanted

@@ -16,7 +16,7 @@ pub(super) struct RankNeeds {
     pool_hosts: Arc<PoolHosts>,
     /// Whether the binding is laid out over whole hosts, as with a number of ranks for each socket.
     whole_hosts: bool,
-    cores_a_rank: u32,
+    cores_per_rank: u32,
     /// The GPUs that a rank wants, and those that some hosts have.
     gpus: Option<(u32, HashMap<HostId, u32>)>,
 }
@@ -40,7 +40,7 @@ impl RankNeeds {
                 (cells, wanted.div_ceil(count / cells))
             }
         };
-        let for_cores = match self.cores_a_rank {
+        let for_cores = match self.cores_per_rank {
             ..=1 => 1,
             cores => cores.saturating_mul(cells).div_ceil(host.cores.max(1)),
         };
@@ -56,7 +56,7 @@ impl Launch {
         placement: &Placement,
         ids: &[Option<HostId>],
     ) -> Result<RankNeeds, Failure> {
-        let cores_a_rank = match &self.job.pinning.policy {
+        let cores_per_rank = match &self.job.pinning.policy {
             Policy::Layout(layout) if layout.bind.level <= Level::Core => layout.bind.count,
             _ => 1,
         };
@@ -71,18 +71,17 @@ impl Launch {
             None => None,
             Some(gpus) => {
                 let wanted = gpus.per_rank.max(1);
-                let used = ids
-                    .iter()
-                    .zip(placement.ranks_by_host())
-                    .filter(|(_, ranks)| *ranks > 0);
-                let used: Vec<_> = used.filter_map(|(id, _)| *id).collect();
+                let used = ids.iter().zip(placement.used_hosts());
+                let used: Vec<_> = used
+                    .filter_map(|(id, is_used)| id.filter(|_| is_used))
+                    .collect();
                 Some((wanted, self.count_gpus(pool_hosts, &used).await?))
             }
         };
         Ok(RankNeeds {
             pool_hosts: pool_hosts.clone(),
             whole_hosts: self.job.fill_hosts,
-            cores_a_rank,
+            cores_per_rank,
             gpus,
         })
     }

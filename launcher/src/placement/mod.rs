@@ -241,6 +241,14 @@ impl Placement {
         counts
     }
 
+    /// Whether each of [`hosts`](Self::hosts) has a rank.
+    pub(crate) fn used_hosts(&self) -> Vec<bool> {
+        self.ranks_by_host()
+            .iter()
+            .map(|&ranks| ranks > 0)
+            .collect()
+    }
+
     /// The ranks of each of [`hosts`](Self::hosts), in rising order.
     pub fn ranks_of_hosts(&self) -> Vec<Vec<u32>> {
         let counts = self.ranks_by_host().into_iter();

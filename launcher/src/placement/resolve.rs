@@ -64,14 +64,14 @@ pub(super) fn resolve(request: &PlacementRequest) -> Result<Resolved, Error> {
         lists[position].1.push(index);
     }
 
-    let mut table = Table::new(request);
+    let mut resolver = Resolver::new(request);
     let mut groups = Vec::new();
     for (position, (list, parts)) in lists.into_iter().enumerate() {
         let is_default = job_list.is_none() && shared == Some(position);
-        groups.push(table.group(list, parts, is_default)?);
+        groups.push(resolver.group(list, parts, is_default)?);
     }
     Ok(Resolved {
-        hosts: table.hosts,
+        hosts: resolver.hosts,
         groups,
     })
 }
@@ -104,7 +104,7 @@ enum Identity<'a> {
 }
 
 /// The distinct hosts met so far.
-struct Table<'a> {
+struct Resolver<'a> {
     request: &'a PlacementRequest,
     allocated: &'a [Entry],
     allocated_names: NameIndex<'a>,
@@ -118,7 +118,7 @@ struct Table<'a> {
     positions: HashMap<Identity<'a>, u32>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> Resolver<'a> {
     fn new(request: &'a PlacementRequest) -> Self {
         let allocated = request
             .allocation

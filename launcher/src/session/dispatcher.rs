@@ -59,9 +59,11 @@ pub(super) struct Dispatcher<C> {
     shared: Option<(Arc<PoolHosts>, UnboundedSender<Event>)>,
     slots: Slots,
     launches: LaunchTable,
+    /// Whether new launches are refused.
     is_closed: bool,
     /// When the owner last told the launches to end, and with which signal.
     terminated: Option<(SystemTime, i32)>,
+    /// Whether a launch has told the user that launches wait for slots.
     announced_waiting: bool,
     idle_waiters: Vec<oneshot::Sender<()>>,
     /// The worlds that have yet to obey the owner's order to stop, and who waits for that.

@@ -25,7 +25,8 @@ pub(crate) struct WorldState {
     /// The first rank of each of the spec's runs, computed at the first [`Self::host_of`].
     run_starts: OnceCell<Vec<u32>>,
     pub(super) has_ranks: bool,
-    pub(super) is_done: bool,
+    /// Whether every host has ended the world's processes and sent all their output.
+    pub(crate) is_done: bool,
     /// Whether some host has yet to confirm an order to stop.
     pub(super) is_stopping: bool,
     pub(super) bindings: Bindings,
@@ -73,7 +74,7 @@ impl Worlds {
 
     /// The numbers of the worlds that are not [done](WorldState::is_done), and so still take orders.
     pub(crate) fn open(&self) -> impl Iterator<Item = u32> {
-        let open = self.iter().filter(|(_, world)| !world.is_done());
+        let open = self.iter().filter(|(_, world)| !world.is_done);
         open.map(|(number, _)| number)
     }
 
@@ -110,11 +111,6 @@ impl IndexMut<u32> for Worlds {
 }
 
 impl WorldState {
-    /// Whether every host has ended the world's processes and sent all their output.
-    pub(crate) fn is_done(&self) -> bool {
-        self.is_done
-    }
-
     /// The host of `rank`, or `None` if the world has no such rank.
     pub(crate) fn host_of(&self, rank: u32) -> Option<HostId> {
         let spec = &self.spec;

@@ -138,7 +138,7 @@ impl Delivery {
     pub(super) fn close_finished(&mut self, worlds: &Worlds) {
         if self.unwritten == [0; 2] {
             self.spawned
-                .retain(|&world, _| !worlds.get(world).is_some_and(|world| world.is_done()));
+                .retain(|&world, _| !worlds.get(world).is_some_and(|world| world.is_done));
         }
     }
 

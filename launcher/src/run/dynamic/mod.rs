@@ -19,7 +19,7 @@ use rankrun_tree::protocol::{HostId, Order};
 
 use crate::run::control::Worlds;
 use collectives::Collectives;
-use names::Names;
+use names::NameService;
 
 /// Where the answer to a request goes.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,7 +42,7 @@ pub(crate) struct SpawnRequest {
 
 #[derive(Debug, Default)]
 pub(crate) struct RequestBroker {
-    names: Names,
+    names: NameService,
     collectives: Collectives,
     /// The fetches in flight, by ticket: who asked, and the world of the fetched rank.
     fetches: HashMap<u64, (Requester, u32)>,

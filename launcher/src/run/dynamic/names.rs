@@ -14,21 +14,22 @@ use super::Requester;
 const MAX_ENTRIES: usize = 100_000;
 
 #[derive(Debug, Default)]
-pub(super) struct Names {
+pub(super) struct NameService {
     /// No queue is empty.
-    entries: HashMap<Vec<u8>, VecDeque<Entry>>,
+    entries: HashMap<Vec<u8>, VecDeque<PublishedName>>,
     count: usize,
     /// Lookups that wait, oldest first. A rank's thread has one at most.
     waiters: Vec<(Requester, Vec<Vec<u8>>)>,
 }
 
 #[derive(Debug)]
-struct Entry {
+struct PublishedName {
     published: Published,
+    /// Whether the first lookup removes it.
     once: bool,
 }
 
-impl Names {
+impl NameService {
     /// Returns the publisher's answer, and those of the lookups that waited for these names.
     pub(super) fn publish(
         &mut self,
@@ -49,7 +50,7 @@ impl Names {
         self.count += new.len();
         for published in new {
             let queue = self.entries.entry(published.key.clone()).or_default();
-            queue.push_back(Entry { published, once });
+            queue.push_back(PublishedName { published, once });
         }
         let mut answers = vec![(requester, Answer::Done)];
         for (waiter, keys) in std::mem::take(&mut self.waiters) {

@@ -84,7 +84,7 @@ fn a_collective_fails_when_a_members_world_ends() {
 
 #[test]
 fn a_lasting_name_is_published_once_and_read_often() {
-    let mut names = Names::default();
+    let mut names = NameService::default();
     let mut publish = |value| {
         names
             .publish(requester(0, 0), vec![entry("sea", value, 0)], false)
@@ -107,7 +107,7 @@ fn a_lasting_name_is_published_once_and_read_often() {
 
 #[test]
 fn entries_that_are_read_once_meet_their_readers_one_to_one() {
-    let mut names = Names::default();
+    let mut names = NameService::default();
     assert!(
         names
             .lookup(requester(1, 1), vec!["port".into()], true)

@@ -206,14 +206,6 @@ impl Order {
         Self::Start { hosts, spec }
     }
 
-    /// The world that this order opens, if it is [`Start`](Self::Start).
-    pub fn started_world(&self) -> Option<&Arc<WorldSpec>> {
-        match self {
-            Self::Start { spec, .. } => Some(spec),
-            _ => None,
-        }
-    }
-
     /// Lifts flow control from a stream whose output is being dropped, so that it does not hold the
     /// world open.
     pub fn unlimited_credit(stream: Stream) -> Self {

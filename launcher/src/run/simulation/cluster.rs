@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use rankrun_tree::protocol::{HostId, Phase};
+use rankrun_tree::protocol::{HostId, Phase, WorldSpec};
 use tokio::sync::Notify;
 
 use super::clock::VirtualClock;
@@ -37,6 +37,8 @@ pub(super) struct Cluster {
     pub(super) clock: Arc<VirtualClock>,
     /// By rank.
     pub(super) scripts: Vec<Vec<Step>>,
+    /// One copy for all hosts. A copy for each of 10,000 hosts would take gigabytes.
+    pub(super) spec: OnceLock<Arc<WorldSpec>>,
     pub(super) controller: OnceLock<Controller>,
     pub(super) state: Mutex<ClusterState>,
 }

@@ -34,7 +34,9 @@ impl LocalHost for ScriptedHost {
             return self.worlds.handle_order(world, order);
         };
         let (cluster, host) = (self.cluster.clone(), self.target().id);
-        self.worlds.start(world, spec, move |setup| {
+        let shared = cluster.spec.get_or_init(|| spec.clone()).clone();
+        assert!(shared == spec, "hosts got different descriptions");
+        self.worlds.start(world, shared, move |setup| {
             Ok(ScriptedRanks::start(setup, &cluster, host))
         });
     }

@@ -79,6 +79,7 @@ impl Simulation {
             seed: self.seed,
             clock: Arc::default(),
             scripts: self.scripts,
+            spec: Default::default(),
             controller: Default::default(),
             state: Default::default(),
         });

@@ -278,14 +278,18 @@ impl<P: OutputPipe> Outputs<P> {
             return;
         };
         // `None` means that more may come, and 0 that none will.
-        let read = match pipe.reader.read(&mut self.buffer) {
+        let mut read = match pipe.reader.read(&mut self.buffer) {
             Ok(size) => Some(size),
             Err(Errno::EAGAIN | Errno::EINTR) if !self.draining => None,
             // A pipe has no other error. A terminal whose other side is closed returns EIO.
             Err(_) => Some(0),
         };
-        if read == Some(self.buffer.len()) {
+        if read == Some(FIRST_READ) && self.buffer.len() == FIRST_READ {
+            // Read all that the pipe holds, which ends where a write of the rank's did. Otherwise a
+            // long line that passes straight through would be cut, and the other stream could land in it.
             self.buffer.resize(LARGE_PIPE_SIZE, 0);
+            let rest = pipe.reader.read(&mut self.buffer[FIRST_READ..]);
+            read = Some(FIRST_READ + rest.unwrap_or(0));
         }
         let bytes = &self.buffer[..read.unwrap_or(0)];
         if stream == Stream::Stderr

@@ -1,7 +1,7 @@
 //! The one place where a launch waits: for its owner's commands, its session and its next deadline.
 //!
-//! Every phase waits in [`Inbox::next`], which alone interprets a [`Command`]. So a launch can be
-//! ended or suspended at any moment.
+//! Every phase waits in [`Inbox::next`], which alone receives each [`Command`]. So a launch can be
+//! ended or suspended at any moment. What concerns running ranks is handed on as a [`RankCommand`].
 
 use std::pin::{Pin, pin};
 use std::time::Duration;
@@ -166,6 +166,11 @@ impl Inbox<'_> {
                 Wakeup::Session(FromSession::Terminate(signal)) => {
                     return Err(Failure::Signalled { signal, host: None });
                 }
+                Wakeup::Ranks(RankCommand::Stop(done)) => {
+                    // Stand still until the process stops. Ranks started now would not be stopped.
+                    tokio::time::sleep(WRITE_TIME).await;
+                    drop(done);
+                }
                 Wakeup::Ranks(_) => {}
                 Wakeup::SessionEnded => return Err(Failure::pool_ended()),
                 Wakeup::Deadline => {
@@ -272,5 +277,18 @@ mod tests {
             received += 1;
         }
         assert_eq!(received, 1000);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_launch_without_ranks_takes_no_step_until_its_suspension_is_done() {
+        let (client, to_launch) = SessionClient::relayed(drop);
+        let (commands, (done, mut suspended)) = (unbounded_channel(), mpsc::channel(1));
+        commands.0.send(Command::Suspend(done)).unwrap();
+        to_launch.send(FromSession::AnnounceWait).unwrap();
+        let mut launch = Launch::new(Job::new(""), client, commands, unbounded_channel().0);
+        let start = tokio::time::Instant::now();
+        launch.receive(None).await.unwrap();
+        assert!(start.elapsed() >= WRITE_TIME);
+        assert_eq!(suspended.recv().await, None);
     }
 }

@@ -51,7 +51,6 @@ pub(crate) enum SessionCall {
 pub(super) struct Dispatcher<C> {
     root: Node<C>,
     handoff: Option<HandoffSender>,
-
     hosts: HostTable,
     /// A `Reach` that waits until the links of evicted hosts have closed.
     held_reach: Option<(u32, ToSession)>,

@@ -101,7 +101,6 @@ impl Control {
             has_reported_closed_socket: false,
             hung_files: Vec::new(),
             held_signals: Vec::new(),
-
             actions: VecDeque::new(),
         }
     }

@@ -78,7 +78,6 @@ impl Delivery {
         world: u32,
     ) -> Result<(), Failure> {
         spec.outputs = self.specs.clone();
-
         spec.stdio.shared_files = self.files.shared(first, spec, world);
         self.files.check_spawned(spec, world)?;
         let sinks = self.files.open_later(spec, world);

@@ -70,8 +70,9 @@ pub(crate) enum Progress {
     BeforeRanks,
     /// The deadline comes first, so that a flood of output cannot delay it.
     Running,
-    /// Every world is done, and the session's messages are not read.
-    Done,
+    /// The launch is suspended before its ranks start, or every world is done. The session's messages
+    /// are not read.
+    Idle,
 }
 
 /// What a launch listens to while it waits.
@@ -92,7 +93,7 @@ impl Inbox<'_> {
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Wakeup<T> {
         loop {
-            let reads_session = self.session.is_some() && progress != Progress::Done;
+            let reads_session = self.session.is_some() && progress != Progress::Idle;
             let receive = async { self.session.as_mut()?.receive().await };
             let message = tokio::select! {
                 // Commands come before reports: a signal that also reaches the ranks must be seen
@@ -167,9 +168,8 @@ impl Inbox<'_> {
                     return Err(Failure::Signalled { signal, host: None });
                 }
                 Wakeup::Ranks(RankCommand::Stop(done)) => {
-                    // Stand still until the process stops. Ranks started now would not be stopped.
-                    tokio::time::sleep(WRITE_TIME).await;
                     drop(done);
+                    self.await_resume(time_limit).await?;
                 }
                 Wakeup::Ranks(_) => {}
                 Wakeup::SessionEnded => return Err(Failure::pool_ended()),
@@ -178,6 +178,22 @@ impl Inbox<'_> {
                     return passed.map_or(Ok(Wakeup::Deadline), |l| Err(Failure::TimeLimit(l)));
                 }
                 wakeup => return Ok(wakeup),
+            }
+        }
+    }
+
+    /// Takes no step while the launch is suspended, since ranks that started now would not be stopped.
+    async fn await_resume(&mut self, time_limit: Option<Duration>) -> Result<(), Failure> {
+        let mut no_work = pin!(std::future::pending::<()>());
+        loop {
+            match self
+                .next(Progress::Idle, time_limit, no_work.as_mut())
+                .await
+            {
+                Wakeup::End(failure) => return Err(failure),
+                Wakeup::Deadline => return Err(Failure::TimeLimit(time_limit.unwrap_or_default())),
+                Wakeup::Ranks(RankCommand::Continue) => return Ok(()),
+                _ => {}
             }
         }
     }
@@ -280,15 +296,21 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_launch_without_ranks_takes_no_step_until_its_suspension_is_done() {
+    async fn a_launch_without_ranks_takes_no_step_while_it_is_suspended() {
         let (client, to_launch) = SessionClient::relayed(drop);
         let (commands, (done, mut suspended)) = (unbounded_channel(), mpsc::channel(1));
-        commands.0.send(Command::Suspend(done)).unwrap();
+        let owner = commands.0.clone();
+        owner.send(Command::Suspend(done)).unwrap();
         to_launch.send(FromSession::AnnounceWait).unwrap();
         let mut launch = Launch::new(Job::new(""), client, commands, unbounded_channel().0);
-        let start = tokio::time::Instant::now();
-        launch.receive(None).await.unwrap();
-        assert!(start.elapsed() >= WRITE_TIME);
+        let mut step = pin!(launch.receive(None));
+        assert!(
+            tokio::time::timeout(Duration::from_secs(60), &mut step)
+                .await
+                .is_err()
+        );
         assert_eq!(suspended.recv().await, None);
+        owner.send(Command::Resume).unwrap();
+        assert!(step.await.unwrap().is_some());
     }
 }

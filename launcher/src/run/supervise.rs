@@ -191,7 +191,7 @@ impl Supervisor {
                 .chain(self.control.deadline())
                 .min();
             let progress = match self.control.is_done() {
-                true => Progress::Done,
+                true => Progress::Idle,
                 false => Progress::Running,
             };
             let mut inbox = self.launch.inbox();

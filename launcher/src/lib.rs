@@ -42,6 +42,8 @@
 #![forbid(unsafe_code)]
 
 pub mod blocking;
+#[cfg(feature = "cli")]
+pub mod cli;
 pub mod hosts;
 mod job;
 mod launch;

@@ -2,7 +2,6 @@
 //! a job, and the job's events into messages.
 #![cfg_attr(not(test), no_main)]
 
-mod args;
 mod binding_map;
 mod entry;
 mod events;
@@ -19,12 +18,12 @@ use std::io::{self, BufWriter, Write};
 use std::pin::Pin;
 use std::time::Duration;
 
+use rankrun::cli::{self, Format, Invocation, LaunchOptions};
 use rankrun::os::{Clock, describe};
 use rankrun::{BAD_USAGE, Event, Failure, LocalProxy, OWN_FAILURE, Outcome, RunningJob, Sink};
 use tokio::sync::watch;
 use tracing::Level;
 
-use self::args::{Format, Invocation, LaunchOptions};
 use self::events::EventFile;
 use self::reporter::Reporter;
 use self::signals::Signals;
@@ -43,7 +42,7 @@ struct Note([u32; 3], [u8; 8]);
 #[allow(unsafe_code)]
 #[used]
 #[unsafe(link_section = ".note.rankrun")]
-static ELF_NOTE: Note = Note([8, 0, 1], *b"RankRun\0");
+static ELF_NOTE: Note = Note([8, 0, 1], cli::ELF_NOTE_NAME);
 
 #[allow(unsafe_code)]
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -60,9 +59,9 @@ fn command() -> u8 {
     }
     let singleton = Singleton::adopt(&mut words);
     // This host's proxy gets ready on another core while the command line is read.
-    let local_proxy = (!pool::is_inside()).then(LocalProxy::fork).transpose();
+    let local_proxy = (!cli::is_inside_pool()).then(LocalProxy::fork).transpose();
     let mut watchdog = Watchdog::default();
-    let result = match args::parse(words, |limit| watchdog.start(limit)) {
+    let result = match cli::parse(words, |limit| watchdog.start(limit)) {
         Ok(Invocation::Launch(launch)) => {
             local_proxy.and_then(|proxy| start(*launch, proxy, watchdog))
         }

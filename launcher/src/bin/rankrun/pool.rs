@@ -4,29 +4,17 @@
 //! launch, and they get one grace period between them. What the script leaves running gets that
 //! period too.
 
-use std::ffi::OsString;
 use std::io;
 use std::time::Duration;
 
 use nix::sys::signal::Signal::{SIGINT, SIGTERM};
+use rankrun::cli::PoolScript;
 use rankrun::os::{Clock, KeptScript, Leftovers, PMIX_SERVER, ScriptNotice, ScriptSpec};
 use rankrun::{Failure, Job, OWN_FAILURE, POOL_VARIABLE, Pool, PoolBuilder};
 use tokio::io::AsyncReadExt;
 
 use crate::print_message;
 use crate::signals::{SignalAction, Signals, stop_self};
-
-/// The script that `--pool` runs.
-pub(crate) struct PoolScript {
-    pub(crate) command: Vec<OsString>,
-    /// The script's extra variables, besides the pool's address.
-    pub(crate) variables: Vec<(&'static str, OsString)>,
-}
-
-/// Whether this process was started inside a pool, and so will need no proxy of its own.
-pub(crate) fn is_inside() -> bool {
-    std::env::var_os(POOL_VARIABLE).is_some_and(|address| !address.is_empty())
-}
 
 /// Runs the pool to its end. It forks, so no thread may have been started.
 pub(crate) fn run(job: &Job, script: &PoolScript) -> io::Result<u8> {

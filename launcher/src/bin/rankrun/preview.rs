@@ -3,12 +3,12 @@
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
+use rankrun::cli::Format;
 use rankrun::pinning::RankPlan;
 use rankrun::placement::{PlacedRank, Placement};
 use rankrun::{Job, Plan};
 use serde::Serialize;
 
-use crate::args::Format;
 use crate::binding_map;
 
 /// A line such as `(a:0,2)` for each host that has ranks, as Intel MPI prints.

@@ -9,14 +9,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::time::Duration;
 
+use rankrun::cli::StatusRequest;
 use rankrun::os::{self, Listener};
 use rankrun::{Controller, Job};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-
-use crate::args::StatusRequest;
 
 /// How many `--status` clients a launcher serves at once.
 const MAX_CLIENTS: usize = 4;

@@ -2,10 +2,10 @@
 
 use clap::Args;
 use nix::sys::resource::Resource;
-use rankrun::Job;
 
 use super::UsageError;
 use super::values::Variables;
+use crate::Job;
 
 const RESOURCES: [(&str, Resource); 13] = [
     ("AS", Resource::RLIMIT_AS),

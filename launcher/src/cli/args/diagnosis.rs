@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use clap::Args;
-use rankrun::Job;
 
 use super::UsageError;
 use super::table::Word;
 use super::values;
 use super::values::Variables;
 use super::words::Section;
+use crate::Job;
 
 #[derive(Args, Default)]
 #[group(skip)]
@@ -39,10 +39,11 @@ pub(super) struct Flags {
 }
 
 /// What `--status` is to show.
-pub(crate) struct StatusRequest {
+pub struct StatusRequest {
     /// The launchers' process ids. With none, all.
-    pub(crate) pids: Vec<u32>,
-    pub(crate) stacks: bool,
+    pub pids: Vec<u32>,
+    /// Whether to add the ranks' stacks.
+    pub stacks: bool,
 }
 
 impl Flags {

@@ -1,12 +1,12 @@
 //! The flags that give ranks GPUs.
 
 use clap::Args;
-use rankrun::hosts::MAX_FILE_BYTES;
-use rankrun::pinning::{BindRequest, GpuFile, GpuRequest, ParseGpuBindError};
 
 use super::UsageError;
 use super::files::read_at_most;
 use super::values::Variables;
+use crate::hosts::MAX_FILE_BYTES;
+use crate::pinning::{BindRequest, GpuFile, GpuRequest, ParseGpuBindError};
 
 #[derive(Args, Default)]
 #[group(skip)]

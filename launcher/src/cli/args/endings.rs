@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use clap::Args;
-use rankrun::Job;
 
 use super::UsageError;
 use super::values;
 use super::values::Variables;
+use crate::Job;
 
 const TIME_LIMITS: &[&str] = &[
     "MPIEXEC_TIMEOUT",

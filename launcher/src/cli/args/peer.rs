@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use nix::unistd::{AccessFlags, access};
-use rankrun::pinning::Peer;
+
+use crate::pinning::Peer;
 
 const NAMES: [&str; 3] = ["mpirun", "mpiexec", "mpiexec.hydra"];
 
@@ -100,7 +101,7 @@ fn candidates(name: &'static str) -> impl Iterator<Item = PeerLauncher> {
 fn is_marked(program: &Path) -> bool {
     let mut page = [0; 4096];
     let read = File::open(program).and_then(|mut file| file.read(&mut page));
-    read.is_ok() && memchr::memmem::find(&page, &crate::ELF_NOTE.1).is_some()
+    read.is_ok() && memchr::memmem::find(&page, &crate::cli::ELF_NOTE_NAME).is_some()
 }
 
 /// The file's own name counts first, since a distribution's `/usr/bin` may hold several families.

@@ -8,13 +8,12 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rankrun::os::describe;
-use rankrun::pinning::Peer;
-
 use super::files::read_text;
 use super::mca::{Parameter, Source};
 use super::peer::PeerLauncher;
 use super::values::{Assignment, Variables};
+use crate::os::describe;
+use crate::pinning::Peer;
 
 /// The parameters for which rankrun gives ranks a default. That variable would override the user's
 /// file in the library, so the file's value is passed as a variable too.

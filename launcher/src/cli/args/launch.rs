@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use rankrun::hosts::Scheduler;
-use rankrun::{Bootstrap, Launcher, PortRange};
 
 use super::UsageError;
 use super::values;
 use super::values::Variables;
+use crate::hosts::Scheduler;
+use crate::{Bootstrap, Launcher, PortRange};
 
 const NAMES: &[&str] = &["HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP", "HYDRA_BOOTSTRAP"];
 const PROGRAMS: &[&str] = &[

@@ -5,13 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::Args;
-use rankrun::{Inherit, Job};
 
 use super::limits;
 use super::mca::{Parameter, Source};
 use super::mca_files::ParameterFiles;
 use super::values;
 use super::values::{ASSIGNMENT, Assignment, Variables, split_at_equals};
+use crate::{Inherit, Job};
 
 /// The parameter behind `--stream-buffering`, in Open MPI 4 and in Open MPI 5.
 const STREAM_BUFFERING: [&str; 2] = [

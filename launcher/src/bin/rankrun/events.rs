@@ -3,19 +3,17 @@
 //! A slow reader slows the ranks, as a slow reader of standard output does, and nothing is dropped
 //! while the job runs. The last line is a record of the whole launch.
 
-mod lines;
-
 use std::collections::VecDeque;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::time::Duration;
 
+use rankrun::cli::JsonEvents;
 use rankrun::os::describe;
 use rankrun::{Controller, DRAIN_TIMEOUT, Event, Failure, Job, OWN_FAILURE, Sink, Stream};
 use tokio::sync::watch;
 
-use self::lines::JsonEvents;
 use crate::{message, print_message};
 
 /// How many bytes may be queued for writing.

@@ -187,7 +187,7 @@ mod tests {
         let mut table = Table::default();
         for spelling in spellings() {
             let typed = [&spelling, "1", "1", "program"].map(OsString::from);
-            if let Err(error) = crate::args::words::split(&mut table, typed, &mut Vec::new()) {
+            if let Err(error) = crate::cli::args::words::split(&mut table, typed, &mut Vec::new()) {
                 panic!("{spelling}: {error}");
             }
         }
@@ -208,7 +208,7 @@ mod tests {
             ),
         ) {
             let typed = typed.into_iter().chain(["program".into()]).map(OsString::from);
-            if let Err(UsageError(message)) = crate::args::parse(typed, |_| {}) {
+            if let Err(UsageError(message)) = crate::cli::args::parse(typed, |_| {}) {
                 prop_assert!(!message.is_empty() && !message.starts_with("error"), "{}", message);
                 prop_assert!(!message.contains("Usage:"), "{}", message);
             }

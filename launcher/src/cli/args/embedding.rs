@@ -4,13 +4,13 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use rankrun::{Job, Output};
 
 use super::UsageError;
 use super::table::{Group, Word};
 use super::values::split_at_equals;
 use super::words::Section;
-use crate::pool;
+use crate::cli::is_inside_pool;
+use crate::{Job, Output};
 
 /// The normalized form of `--pool`.
 pub(super) const POOL: &str = "--pool";
@@ -49,6 +49,14 @@ const USE_STDOUT: [&str; 5] = [
     "--merge-stderr-to-stdout",
     "--print-rank-map",
 ];
+
+/// The script that `--pool` runs.
+pub struct PoolScript {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// The script's extra variables, besides the pool's address.
+    pub variables: Vec<(&'static str, OsString)>,
+}
 
 #[derive(Args, Default)]
 #[group(skip)]
@@ -119,7 +127,7 @@ impl Flags {
                 job.stdout(Output::Events);
             }
         }
-        if pool::is_inside() {
+        if is_inside_pool() {
             let obeyed = std::env::var_os(LAUNCHER_VARIABLE).unwrap_or_default();
             let obeyed = || obeyed.as_encoded_bytes().split(|&byte| byte == b'\n');
             let is_obeyed = |word: &Word| obeyed().any(|line| line == word.1.as_encoded_bytes());
@@ -140,11 +148,11 @@ fn launcher_words(words: &[Word]) -> impl Iterator<Item = &Word> {
 }
 
 /// `command` as a pool's script, with the variable that tells its launches the pool's flags.
-pub(super) fn pool_script(command: Vec<OsString>, words: &[Word]) -> pool::PoolScript {
+pub(super) fn pool_script(command: Vec<OsString>, words: &[Word]) -> PoolScript {
     let launcher: Vec<_> = launcher_words(words)
         .map(|word| word.1.as_os_str())
         .collect();
-    pool::PoolScript {
+    PoolScript {
         command,
         variables: vec![(LAUNCHER_VARIABLE, launcher.join(OsStr::new("\n")))],
     }

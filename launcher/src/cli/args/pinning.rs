@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use rankrun::Job;
-use rankrun::pinning::{AcrossHosts, BindOptions, Context, CpuSet, Peer, Resolved};
 
 use super::values;
 use super::values::Variables;
 use super::{UsageError, gpus};
+use crate::Job;
+use crate::pinning::{AcrossHosts, BindOptions, Context, CpuSet, Peer, Resolved};
 
 #[derive(Args, Default)]
 #[group(skip)]

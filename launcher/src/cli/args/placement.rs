@@ -4,14 +4,14 @@
 use std::collections::HashMap;
 
 use clap::Args;
-use rankrun::Job;
-use rankrun::hosts::{self, Allocation, Entry, HostList, fold};
-use rankrun::pinning::{AcrossHosts, Level};
-use rankrun::placement::PlacementRequest;
 
 use super::values;
 use super::values::{InvalidCount, Variables};
 use super::{UsageError, part};
+use crate::Job;
+use crate::hosts::{self, Allocation, Entry, HostList, fold};
+use crate::pinning::{AcrossHosts, Level};
+use crate::placement::PlacementRequest;
 
 const HOST_FILES: &[&str] = &["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PALS_HOSTFILE"];
 const HOST_LISTS: &[&str] = &["PALS_HOSTLIST"];
@@ -121,7 +121,7 @@ impl Flags {
             follow_rank_file(job, names)?;
         }
         // Inside a pool, the hosts are not known yet.
-        if !self.exclude.is_empty() && !crate::pool::is_inside() {
+        if !self.exclude.is_empty() && !crate::cli::is_inside_pool() {
             let unmatched = fold(job.placement_request().excluded_in_vain());
             if !unmatched.is_empty() {
                 notices.push(format!("--exclude {unmatched} matches no host of the job"));
@@ -146,7 +146,7 @@ fn find_hosts(
     let parameter = |name| {
         let (label, value) = variables.first(&[name])?;
         let is_overridden =
-            variables.is_from_file(name) && (is_scheduled || crate::pool::is_inside());
+            variables.is_from_file(name) && (is_scheduled || crate::cli::is_inside_pool());
         (value != "none" && !is_overridden).then_some((label, value))
     };
     // Looked up even if unused, since a parameter that nothing reads gets a notice.

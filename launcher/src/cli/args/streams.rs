@@ -4,13 +4,13 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use clap::Args;
-use rankrun::pinning::Peer;
-use rankrun::placement::MAX_RANKS;
-use rankrun::{Input, InputRanks, Job, Output, Sink, escape_pattern};
 
 use super::UsageError;
 use super::values;
 use super::values::{Variables, split_at_equals};
+use crate::pinning::Peer;
+use crate::placement::MAX_RANKS;
+use crate::{Input, InputRanks, Job, Output, Sink, escape_pattern};
 
 #[derive(Args, Default)]
 #[group(skip)]

@@ -6,17 +6,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
-use rankrun::pinning::HostBindings;
-use rankrun::placement::Placement;
-use rankrun::{
+use serde::Serialize;
+
+use crate::pinning::HostBindings;
+use crate::placement::Placement;
+use crate::{
     Activity, Event, Failure, Job, Outcome, Phase, RankExit, RankStatus, StallReason, Status,
 };
-use serde::Serialize;
 
 const VERSION: u32 = 1;
 
 /// Turns events into lines, and remembers what the last line needs of them.
-pub(super) struct JsonEvents {
+pub struct JsonEvents {
     start: Instant,
     programs: Vec<String>,
     placement: Arc<Placement>,
@@ -137,7 +138,8 @@ struct Cause<'a> {
 }
 
 impl JsonEvents {
-    pub(super) fn new(job: &Job) -> Self {
+    /// Starts the clock for the events of `job`.
+    pub fn new(job: &Job) -> Self {
         let programs = job
             .programs()
             .iter()
@@ -152,7 +154,7 @@ impl JsonEvents {
 
     /// The line for `event`, with its newline. `None` for an event that only shows progress on a
     /// terminal.
-    pub(super) fn line(&mut self, event: &Event) -> Option<Vec<u8>> {
+    pub fn line(&mut self, event: &Event) -> Option<Vec<u8>> {
         let body = match *event {
             Event::Placed(ref placement) => {
                 self.placement = placement.clone();

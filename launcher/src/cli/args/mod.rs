@@ -3,7 +3,6 @@
 //! [`words`] normalizes the arguments into the form that clap reads. Each group of flags is then
 //! parsed, and resolved against the environment into the library's [`Job`]. Every flag is obeyed,
 //! refused, or listed in [`inert`]; none is silently dropped.
-#![forbid(unsafe_code)]
 
 mod configfile;
 mod diagnosis;
@@ -31,51 +30,62 @@ mod words;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use rankrun::Job;
+use crate::Job;
 
-pub(crate) use diagnosis::StatusRequest;
+pub use diagnosis::StatusRequest;
+pub use embedding::PoolScript;
 use part::Part;
 use table::{Group, Table, Word};
 use values::Variables;
 use words::Section;
 
 /// What the command line asks for.
-pub(crate) enum Invocation {
+pub enum Invocation {
     /// Text for standard output, such as the help.
     Print(Vec<u8>),
+    /// A job or a pool to run, check or plan.
     Launch(Box<LaunchOptions>),
+    /// A report on jobs that are running.
     Status(StatusRequest),
 }
 
 /// A job, and what to show about it.
-pub(crate) struct LaunchOptions {
-    pub(crate) job: Job,
+pub struct LaunchOptions {
+    /// The job, with every flag and variable applied.
+    pub job: Job,
     /// Settings that have no effect, one line each.
-    pub(crate) notices: Vec<String>,
-    pub(crate) dry_run: Option<Format>,
+    pub notices: Vec<String>,
+    /// With `--dry-run`, how to print the plan.
+    pub dry_run: Option<Format>,
     /// The machine that a dry run plans for, in place of the real hosts.
-    pub(crate) topology: Option<String>,
-    pub(crate) print_rank_map: bool,
-    pub(crate) check: bool,
-    pub(crate) summary: bool,
+    pub topology: Option<String>,
+    /// `-print-rank-map`.
+    pub print_rank_map: bool,
+    /// `--check`.
+    pub check: bool,
+    /// `--summary`.
+    pub summary: bool,
     /// Where the job's events go.
-    pub(crate) events: Option<std::path::PathBuf>,
+    pub events: Option<std::path::PathBuf>,
     /// With `--pool`, the script to run. `job` then only names the pool's hosts.
-    pub(crate) pool: Option<crate::pool::PoolScript>,
+    pub pool: Option<PoolScript>,
     /// How many times `-v` was given.
-    pub(crate) verbosity: u8,
+    pub verbosity: u8,
 }
 
+/// How a dry run prints its plan.
 #[derive(Clone, Copy)]
-pub(crate) enum Format {
+pub enum Format {
+    /// A table.
     Text,
+    /// `--json`.
     Json,
 }
 
 /// A command line, variable or file that cannot be used, in one line.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct UsageError(String);
+pub struct UsageError(String);
 
 impl UsageError {
     fn no_program() -> Self {
@@ -95,8 +105,8 @@ impl From<clap::Error> for UsageError {
     }
 }
 
-impl From<rankrun::hosts::Error> for UsageError {
-    fn from(error: rankrun::hosts::Error) -> Self {
+impl From<crate::hosts::Error> for UsageError {
+    fn from(error: crate::hosts::Error) -> Self {
         Self(error.to_string())
     }
 }
@@ -105,7 +115,7 @@ impl From<rankrun::hosts::Error> for UsageError {
 ///
 /// `on_time_limit` gets the job's time limit before any file is read, since a read may hang, and
 /// again once a config file or `-genv` may have changed it.
-pub(crate) fn parse(
+pub fn parse(
     typed: impl IntoIterator<Item = OsString>,
     mut on_time_limit: impl FnMut(Duration),
 ) -> Result<Invocation, UsageError> {

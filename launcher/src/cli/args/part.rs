@@ -7,14 +7,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
-use rankrun::hosts::HostList;
-use rankrun::{Job, Program};
 
 use super::table::{Group, Table};
 use super::values;
 use super::values::{ASSIGNMENT, Assignment, Variables};
 use super::words::Section;
 use super::{UsageError, environment};
+use crate::hosts::HostList;
+use crate::{Job, Program};
 
 #[derive(Args, Default)]
 #[group(skip)]

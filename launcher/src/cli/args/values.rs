@@ -8,13 +8,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use rankrun::pinning::parse_switch;
-use rankrun::placement::MAX_RANKS;
 
 use super::UsageError;
 use super::mca;
 use super::mca::{Parameter, Parameters, Source};
 use super::peer::PeerLauncher;
+use crate::pinning::parse_switch;
+use crate::placement::MAX_RANKS;
 
 /// The name of a value that may also be typed as two words, `NAME VALUE`.
 pub(super) const ASSIGNMENT: &str = "NAME=VALUE";

@@ -8,6 +8,8 @@ pub use rankrun_process::describe;
 pub use rankrun_process::fork::skip_thread_check;
 pub use rankrun_process::keeper::{KeptScript, Leftovers, ScriptError, ScriptNotice, ScriptSpec};
 pub use rankrun_process::orphans::GracefulStop;
+pub use rankrun_process::per_process::reset_after_fork;
 pub use rankrun_process::private_socket::{Listener, connect};
 pub use rankrun_process::signals::{SignalStream, is_pending};
+pub use rankrun_process::threads::thread;
 pub use rankrun_proxy::PMIX_SERVER;

@@ -16,6 +16,7 @@ use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
 use nix::unistd::Pid;
 use tokio::sync::watch;
 
+use crate::per_process::PerProcess;
 use crate::readable::Readable;
 use crate::{Status, Usage};
 
@@ -24,6 +25,7 @@ pub(crate) const ANY: Pid = Pid::from_raw(-1);
 
 type OnExit = Box<dyn FnOnce(Status, Usage) + Send>;
 
+#[derive(Default)]
 struct Registry {
     waiting: BTreeMap<Pid, OnExit>,
     /// How many children are being started, and so are not registered yet.
@@ -32,14 +34,13 @@ struct Registry {
     unclaimed: BTreeMap<Pid, (Status, Usage, Instant)>,
 }
 
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
-    waiting: BTreeMap::new(),
-    starting: 0,
-    unclaimed: BTreeMap::new(),
-});
+static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new(Mutex::default);
 
 fn registry() -> MutexGuard<'static, Registry> {
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+    REGISTRY
+        .get()
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs `start`, and later `on_exit` when the child that it started has ended.

@@ -16,6 +16,7 @@ mod limits;
 pub mod lookup;
 pub mod loopback;
 pub mod orphans;
+pub mod per_process;
 pub mod priority;
 pub mod private_socket;
 pub mod readable;

@@ -15,6 +15,8 @@ use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 
+use crate::per_process::PerProcess;
+
 /// More running threads than this only contend inside the kernel.
 pub const MAX_THREADS: usize = 4;
 /// How long the queue may stand still before the busy threads are taken to be blocked.
@@ -22,6 +24,7 @@ const STALL: Duration = Duration::from_millis(250);
 
 type Work = Box<dyn FnOnce() + Send>;
 
+#[derive(Default)]
 struct ThreadPool {
     queue: VecDeque<Work>,
     threads: usize,
@@ -30,12 +33,7 @@ struct ThreadPool {
     progress: u64,
 }
 
-static POOL: Mutex<ThreadPool> = Mutex::new(ThreadPool {
-    queue: VecDeque::new(),
-    threads: 0,
-    idle: 0,
-    progress: 0,
-});
+static POOL: PerProcess<Mutex<ThreadPool>> = PerProcess::new(Mutex::default);
 static QUEUED: Condvar = Condvar::new();
 
 thread_local! {
@@ -48,7 +46,7 @@ pub(crate) fn is_spawn_thread() -> bool {
 }
 
 fn pool() -> MutexGuard<'static, ThreadPool> {
-    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+    POOL.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl ThreadPool {

@@ -8,7 +8,8 @@ mod args;
 mod json_events;
 
 pub use self::args::{
-    Format, Invocation, LaunchOptions, PoolScript, StatusRequest, UsageError, parse,
+    Environment, Format, Invocation, LaunchOptions, PoolScript, StatusRequest, UsageError, parse,
+    parse_for,
 };
 pub use self::json_events::JsonEvents;
 

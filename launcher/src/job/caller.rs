@@ -1,13 +1,16 @@
 //! What ranks inherit from the process that launches them.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::sys::resource::Resource;
 use nix::sys::stat::{Mode, umask};
 use rankrun_process::Limit;
-use rankrun_tree::protocol::{Inheritance, Variables};
+use rankrun_tree::protocol::Inheritance;
+
+use crate::Job;
 
 /// The signals that a caller may have chosen to ignore for the whole job, as `nohup` does.
 const IGNORABLE: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
@@ -24,10 +27,19 @@ const FORWARDED_LIMITS: [Resource; 4] = [
 #[derive(Clone, Debug)]
 pub(crate) struct Caller {
     pub(crate) host: String,
-    pub(crate) variables: Variables,
+    pub(crate) variables: Arc<[(OsString, OsString)]>,
     /// `None` if it has been removed.
     pub(crate) directory: Option<PathBuf>,
     pub(crate) inheritance: Inheritance,
+}
+
+impl Job {
+    /// Takes `variables` as the caller's environment, in place of this process's. Many jobs can
+    /// share one copy.
+    pub fn caller_env(&mut self, variables: impl Into<Arc<[(OsString, OsString)]>>) -> &mut Self {
+        self.caller.variables = variables.into();
+        self
+    }
 }
 
 impl Caller {

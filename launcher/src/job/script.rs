@@ -29,7 +29,7 @@ pub(crate) fn changed_variables(caller: &Caller, scheduler: Scheduler) -> BTreeS
         Some((initial, processes)) => {
             changed.extend(exported_by_scripts(caller, &processes));
             let mut initial: BTreeMap<_, _> = entries(&initial).collect();
-            for (name, value) in &caller.variables {
+            for (name, value) in caller.variables.iter() {
                 if initial.remove(name.as_os_str()) != Some(value) {
                     changed.insert(name.clone());
                 }

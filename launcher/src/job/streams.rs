@@ -30,6 +30,12 @@ impl Job {
         self
     }
 
+    /// What [`stdin`](Self::stdin) was given, then [`stdout`](Self::stdout) and
+    /// [`stderr`](Self::stderr).
+    pub fn streams(&self) -> (&Input, &[Output; 2]) {
+        (&self.stdin, &self.outputs)
+    }
+
     /// Whether output that this process writes to a sink or a file also comes as events.
     pub fn output_events(&mut self, events: bool) -> &mut Self {
         self.output_events = events;

@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use nix::errno::Errno;
+use rankrun_process::per_process::PerProcess;
 use rankrun_process::{terminal, threads};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -69,17 +70,17 @@ impl Sink {
 
     /// This process's standard output.
     pub fn stdout() -> Self {
-        static STDOUT: OnceLock<Sink> = OnceLock::new();
-        STDOUT
-            .get_or_init(|| Self::new(Descriptor::Stdout(io::stdout()), None))
-            .clone()
+        static STDOUT: PerProcess<Sink> =
+            PerProcess::new(|| Sink::new(Descriptor::Stdout(io::stdout()), None));
+        STDOUT.get().clone()
     }
 
     /// This process's standard error. After `2>&1` it is the same sink as [`stdout`](Self::stdout).
     pub fn stderr() -> Self {
-        static STDERR: OnceLock<Sink> = OnceLock::new();
-        let make = || Self::new(Descriptor::Stderr(io::stderr()), None).or_same([Self::stdout()]);
-        STDERR.get_or_init(make).clone()
+        static STDERR: PerProcess<Sink> = PerProcess::new(|| {
+            Sink::new(Descriptor::Stderr(io::stderr()), None).or_same([Sink::stdout()])
+        });
+        STDERR.get().clone()
     }
 
     /// Opens or creates a file, which is truncated at the first write. A name such as `/dev/fd/3`

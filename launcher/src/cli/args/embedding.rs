@@ -7,9 +7,8 @@ use clap::Args;
 
 use super::UsageError;
 use super::table::{Group, Word};
-use super::values::split_at_equals;
+use super::values::{Variables, split_at_equals};
 use super::words::Section;
-use crate::cli::is_inside_pool;
 use crate::{Job, Output};
 
 /// The normalized form of `--pool`.
@@ -109,6 +108,7 @@ impl Flags {
         &self,
         job: &mut Job,
         words: &[Word],
+        variables: &Variables,
         notices: &mut Vec<String>,
     ) -> Result<(), UsageError> {
         job.join_pool(true).output_events(self.events.is_some());
@@ -127,8 +127,8 @@ impl Flags {
                 job.stdout(Output::Events);
             }
         }
-        if is_inside_pool() {
-            let obeyed = std::env::var_os(LAUNCHER_VARIABLE).unwrap_or_default();
+        if variables.is_inside_pool() {
+            let obeyed = variables.inherited(LAUNCHER_VARIABLE).unwrap_or_default();
             let obeyed = || obeyed.as_encoded_bytes().split(|&byte| byte == b'\n');
             let is_obeyed = |word: &Word| obeyed().any(|line| line == word.1.as_encoded_bytes());
             let ignored = launcher_words(words).filter(|word| !is_obeyed(word));

@@ -81,7 +81,11 @@ pub(super) fn inherit(all: bool, list: &[OsString], none: bool) -> Option<Inheri
 
 impl Flags {
     /// The variables that these flags set. Of two with one name, the later wins.
-    pub(super) fn assigned(&self, notices: &mut Vec<String>) -> Vec<Assignment> {
+    pub(super) fn assigned(
+        &self,
+        variables: &Variables,
+        notices: &mut Vec<String>,
+    ) -> Vec<Assignment> {
         let mut assigned = Vec::new();
         for (prefix, parameters) in [
             ("OMPI_MCA_", &self.mca),
@@ -98,7 +102,7 @@ impl Flags {
             assigned.extend(STREAM_BUFFERING.map(|name| (name.into(), mode.into())));
         }
         for word in &self.export {
-            export("-x", word, &mut assigned, notices);
+            export("-x", word, variables, &mut assigned, notices);
         }
         assigned.extend_from_slice(&self.genv);
         assigned
@@ -126,9 +130,9 @@ impl Flags {
         notices.extend(files.notices);
 
         let mut assigned = files.for_ranks;
-        assigned.retain(|(name, _)| std::env::var_os(name).is_none());
+        assigned.retain(|(name, _)| variables.inherited(name).is_none());
         for word in &files.exports {
-            export("-x", word, &mut assigned, notices);
+            export("-x", word, variables, &mut assigned, notices);
         }
         if let Some((label, list)) = variables.first(&["OMPI_MCA_mca_base_env_list"]) {
             let delimiter = variables.get("OMPI_MCA_mca_base_env_list_delimiter");
@@ -138,6 +142,7 @@ impl Flags {
                 export(
                     &format!("{label}:"),
                     OsStr::from_bytes(word),
+                    variables,
                     &mut assigned,
                     notices,
                 );
@@ -164,16 +169,26 @@ impl Flags {
 }
 
 /// Adds the variables that one `-x` names. If there are none, adds a notice that starts with `origin`.
-fn export(origin: &str, word: &OsStr, assigned: &mut Vec<Assignment>, notices: &mut Vec<String>) {
+fn export(
+    origin: &str,
+    word: &OsStr,
+    variables: &Variables,
+    assigned: &mut Vec<Assignment>,
+    notices: &mut Vec<String>,
+) {
     let before = assigned.len();
     match split_at_equals(word) {
         (name, _) if name.is_empty() => {}
         (name, Some(value)) => assigned.push((name.into(), value.into())),
         (name, None) => match name.as_bytes().strip_suffix(b"*") {
             Some(prefix) => assigned.extend(
-                std::env::vars_os().filter(|(name, _)| name.as_bytes().starts_with(prefix)),
+                variables
+                    .environment
+                    .iter()
+                    .filter(|(name, _)| name.as_bytes().starts_with(prefix))
+                    .cloned(),
             ),
-            None => assigned.extend(std::env::var_os(name).map(|value| (name.into(), value))),
+            None => assigned.extend(variables.inherited(name).map(|value| (name.into(), value))),
         },
     }
     if assigned.len() == before {

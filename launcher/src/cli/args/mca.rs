@@ -248,13 +248,11 @@ impl Parameter {
 pub(super) struct Parameters(Vec<Parameter>);
 
 impl Parameters {
-    /// The parameters in rankrun's environment.
-    pub(super) fn from_environment() -> Self {
-        let variables = std::env::vars_os();
+    /// The parameters in the caller's environment.
+    pub(super) fn from_environment(variables: &[(OsString, OsString)]) -> Self {
         let mut all: Vec<_> = variables
-            .filter_map(|(name, value)| {
-                Parameter::from_variable(&name, &value, Source::Environment)
-            })
+            .iter()
+            .filter_map(|(name, value)| Parameter::from_variable(name, value, Source::Environment))
             .collect();
         // As under Open MPI 5, `PRTE_MCA_` overrides `OMPI_MCA_`.
         all.sort_unstable_by(|a, b| a.label.cmp(&b.label));

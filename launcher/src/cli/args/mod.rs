@@ -28,6 +28,7 @@ mod values;
 mod words;
 
 use std::ffi::OsString;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::Job;
@@ -38,6 +39,9 @@ use part::Part;
 use table::{Group, Table, Word};
 use values::Variables;
 use words::Section;
+
+/// A caller's variables, each a name and a value.
+pub type Environment = Arc<[(OsString, OsString)]>;
 
 /// What the command line asks for.
 pub enum Invocation {
@@ -65,6 +69,8 @@ pub struct LaunchOptions {
     pub check: bool,
     /// `--summary`.
     pub summary: bool,
+    /// Whether the flags send standard error where standard output goes.
+    pub merges_stderr: bool,
     /// Where the job's events go.
     pub events: Option<std::path::PathBuf>,
     /// With `--pool`, the script to run. `job` then only names the pool's hosts.
@@ -117,11 +123,48 @@ impl From<crate::hosts::Error> for UsageError {
 /// again once a config file or `-genv` may have changed it.
 pub fn parse(
     typed: impl IntoIterator<Item = OsString>,
+    on_time_limit: impl FnMut(Duration),
+) -> Result<Invocation, UsageError> {
+    read(
+        typed,
+        Vec::new(),
+        &std::env::vars_os().collect(),
+        on_time_limit,
+    )
+}
+
+/// Reads the `flags` for a `command` that is given apart from them, and in which a `:` is therefore
+/// an ordinary argument. Settings come from `environment`, and the ranks inherit it.
+pub fn parse_for(
+    flags: Vec<OsString>,
+    command: Vec<OsString>,
+    environment: &Environment,
+) -> Result<Invocation, UsageError> {
+    let mut invocation = read(flags, command, environment, drop)?;
+    if let Invocation::Launch(launch) = &mut invocation {
+        launch.job.caller_env(environment.clone());
+    }
+    Ok(invocation)
+}
+
+fn read(
+    typed: impl IntoIterator<Item = OsString>,
+    command: Vec<OsString>,
+    environment: &Environment,
     mut on_time_limit: impl FnMut(Duration),
 ) -> Result<Invocation, UsageError> {
+    let inherited = Variables::new(environment, Vec::new(), &[]);
     let mut table = Table::default();
     let mut words = Vec::new();
     let mut sections = words::split(&mut table, typed, &mut words)?;
+    if let Some(last) = sections.last_mut().filter(|_| !command.is_empty()) {
+        if let Some(word) = last.command.first() {
+            return Err(UsageError(format!(
+                "{word:?} is neither a flag nor a flag's value"
+            )));
+        }
+        last.command = command;
+    }
     if let Some(document) = table.read::<modes::Flags>(Group::Modes, &words)?.document() {
         return Ok(Invocation::Print(document.render()));
     }
@@ -141,11 +184,11 @@ pub fn parse(
     };
     // A bad value is ignored here, because `resolve` reports it.
     let endings = table.read::<endings::Flags>(Group::Endings, &words);
-    if let Ok(Some(limit)) = endings.and_then(|flags| flags.time_limit(&Variables::default())) {
+    if let Ok(Some(limit)) = endings.and_then(|flags| flags.time_limit(&inherited)) {
         on_time_limit(limit);
     }
     let parts = parts(&mut table, sections, &mut words)?;
-    let mut launch = resolve(&mut table, &parts, &words, &mut on_time_limit)?;
+    let mut launch = resolve(&mut table, &parts, &words, &inherited, &mut on_time_limit)?;
     let embedding: embedding::Flags = table.read(Group::Embedding, &words)?;
     match script {
         Some(script) => {
@@ -153,7 +196,7 @@ pub fn parse(
             // Keep only notices about flags: each launch in the pool reports those about variables.
             launch.notices.retain(|notice| notice.starts_with('-'));
         }
-        None => embedding.apply(&mut launch.job, &words, &mut launch.notices)?,
+        None => embedding.apply(&mut launch.job, &words, &inherited, &mut launch.notices)?,
     }
     launch.events = embedding.events;
     Ok(Invocation::Launch(Box::new(launch)))
@@ -200,15 +243,20 @@ fn resolve(
     table: &mut Table,
     parts: &[Part],
     words: &[Word],
+    inherited: &Variables,
     on_time_limit: &mut dyn FnMut(Duration),
 ) -> Result<LaunchOptions, UsageError> {
     let mut notices = inert::notices(words);
     let environment: environment::Flags = table.read(Group::Environment, words)?;
-    let assigned = environment.assigned(&mut notices);
+    let assigned = environment.assigned(inherited, &mut notices);
     let (shared, own): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.command.is_empty());
     let shared = shared.iter().flat_map(|part| part.flags.assigned());
     let own: Vec<_> = own.iter().map(|part| part.flags.assigned()).collect();
-    let mut variables = Variables::new(shared.chain(&assigned).cloned().collect(), &own);
+    let mut variables = Variables::new(
+        &inherited.environment,
+        shared.chain(&assigned).cloned().collect(),
+        &own,
+    );
     let endings: endings::Flags = table.read(Group::Endings, words)?;
     if let Some(limit) = endings.time_limit(&variables)? {
         on_time_limit(limit);
@@ -224,7 +272,7 @@ fn resolve(
     environment
         .limits
         .apply(&mut job, &variables, &mut notices)?;
-    table.read::<streams::Flags>(Group::Streams, words)?.apply(
+    let merges_stderr = table.read::<streams::Flags>(Group::Streams, words)?.apply(
         &mut job,
         &variables,
         &mut notices,
@@ -268,6 +316,7 @@ fn resolve(
         check: diagnosis.check,
         summary: diagnosis.summary,
         print_rank_map: modes.print_rank_map,
+        merges_stderr,
         events: None,
         pool: None,
         verbosity: modes.verbose,

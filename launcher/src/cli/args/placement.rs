@@ -87,7 +87,7 @@ impl Flags {
     ) -> Result<(), UsageError> {
         let allocation = match self.rmk.as_deref() {
             Some("user") => Ok(None),
-            _ => Allocation::from_env(),
+            _ => Allocation::from_vars(|name| variables.inherited(name)),
         };
         let is_scheduled = !matches!(allocation, Ok(None));
         let sequence = across.host_file.as_ref().map(HostList::from_file);
@@ -121,7 +121,7 @@ impl Flags {
             follow_rank_file(job, names)?;
         }
         // Inside a pool, the hosts are not known yet.
-        if !self.exclude.is_empty() && !crate::cli::is_inside_pool() {
+        if !self.exclude.is_empty() && !variables.is_inside_pool() {
             let unmatched = fold(job.placement_request().excluded_in_vain());
             if !unmatched.is_empty() {
                 notices.push(format!("--exclude {unmatched} matches no host of the job"));
@@ -146,7 +146,7 @@ fn find_hosts(
     let parameter = |name| {
         let (label, value) = variables.first(&[name])?;
         let is_overridden =
-            variables.is_from_file(name) && (is_scheduled || crate::cli::is_inside_pool());
+            variables.is_from_file(name) && (is_scheduled || variables.is_inside_pool());
         (value != "none" && !is_overridden).then_some((label, value))
     };
     // Looked up even if unused, since a parameter that nothing reads gets a notice.

@@ -76,12 +76,13 @@ fn input_ranks(text: &str) -> Result<InputRanks, &'static str> {
 }
 
 impl Flags {
+    /// Returns whether standard error is to go where standard output goes.
     pub(super) fn apply(
         mut self,
         job: &mut Job,
         variables: &Variables,
         notices: &mut Vec<String>,
-    ) -> Result<(), UsageError> {
+    ) -> Result<bool, UsageError> {
         if let Some(directory) = self.output_filename.take() {
             self.set_directory(directory.as_bytes())?;
         }
@@ -106,7 +107,7 @@ impl Flags {
             Some(InputRanks::Some(ranks)) if ranks.is_empty() => _ = job.stdin(Input::Null),
             Some(ranks) => _ = job.stdin_ranks(ranks),
         }
-        Ok(())
+        Ok(self.merge_stderr_to_stdout)
     }
 
     /// Turns one item of Open MPI's `--output` into the flags that mean the same.

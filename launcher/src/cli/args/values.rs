@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
-use super::UsageError;
 use super::mca;
 use super::mca::{Parameter, Parameters, Source};
 use super::peer::PeerLauncher;
+use super::{Environment, UsageError};
 use crate::pinning::parse_switch;
 use crate::placement::MAX_RANKS;
 
@@ -83,6 +83,8 @@ pub(super) fn shell_words(text: &str) -> Result<Vec<String>, &'static str> {
 /// names, in a flag, a variable or a file.
 #[derive(Default)]
 pub(super) struct Variables {
+    /// The environment of the caller.
+    pub(super) environment: Environment,
     pub(super) assigned: Vec<Assignment>,
     /// The names that `-env` sets for some programs only, or to different values.
     per_program: Vec<OsString>,
@@ -94,10 +96,15 @@ pub(super) struct Variables {
 
 impl Variables {
     /// Takes the job's variables, and adds those that all `programs` set to the same value.
-    pub(super) fn new(assigned: Vec<Assignment>, programs: &[&[Assignment]]) -> Self {
+    pub(super) fn new(
+        environment: &Environment,
+        assigned: Vec<Assignment>,
+        programs: &[&[Assignment]],
+    ) -> Self {
         let mut variables = Self {
             assigned,
-            parameters: Parameters::from_environment(),
+            parameters: Parameters::from_environment(environment),
+            environment: environment.clone(),
             ..Self::default()
         };
         let mut names: Vec<_> = programs
@@ -142,6 +149,21 @@ impl Variables {
         self.peer.get_or_init(PeerLauncher::find).as_ref()
     }
 
+    /// The caller's value of a variable, whatever the command line sets.
+    pub(super) fn inherited(&self, name: impl AsRef<OsStr>) -> Option<OsString> {
+        let found = self
+            .environment
+            .iter()
+            .find(|(set, _)| set == name.as_ref());
+        found.map(|(_, value)| value.clone())
+    }
+
+    /// Whether the caller is inside a pool.
+    pub(super) fn is_inside_pool(&self) -> bool {
+        self.inherited(crate::POOL_VARIABLE)
+            .is_some_and(|address| !address.is_empty())
+    }
+
     /// A variable that is set and not empty.
     pub(super) fn get(&self, name: &str) -> Option<OsString> {
         let per_program = self
@@ -157,7 +179,7 @@ impl Variables {
         let assigned = self.assigned.iter().rfind(|(assigned, _)| assigned == name);
         let value = assigned
             .map(|(_, value)| value.clone())
-            .or_else(|| std::env::var_os(name));
+            .or_else(|| self.inherited(name));
         value.filter(|value| !value.is_empty())
     }
 

@@ -169,6 +169,12 @@ async fn answer(query: Query, target: &Target) -> Result<Option<QueryAnswer>, Ho
         Query::Check(spec) => Ok(check::check_host(&spec, target)
             .await
             .map(QueryAnswer::Check)),
+        Query::Predecessor(lost) => Ok(match lost.get(&target.id) {
+            Some(&earlier) if crate::predecessor::end(earlier).await => {
+                Some(QueryAnswer::Predecessor)
+            }
+            _ => None,
+        }),
     }
 }
 

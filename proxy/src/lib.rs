@@ -4,7 +4,7 @@
 //!
 //! Imports run one way. `serve` makes this process a proxy and runs a `host`, which gives each
 //! world a task in `world`. That uses `output`, `pmi`, `pmix` and `diagnose`, which use only
-//! `ranks`, `poller` and `reporter`.
+//! `ranks`, `poller`, `predecessor` and `reporter`.
 
 mod diagnose;
 mod host;
@@ -12,6 +12,7 @@ mod output;
 mod pmi;
 mod pmix;
 mod poller;
+mod predecessor;
 mod ranks;
 mod reporter;
 mod serve;

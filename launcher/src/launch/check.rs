@@ -69,6 +69,7 @@ impl Launch {
         let query = Query::Check(Arc::new(CheckSpec {
             world: self.describe(&with_rank_on_every_host(placement), ids)?,
             health_command: self.job.health_command.clone(),
+            is_quick: false,
         }));
         let extract = |answer| match answer {
             QueryAnswer::Check(results) => Some(with_clock(results)),

@@ -202,6 +202,7 @@ pub(crate) fn describe(
         pmi_port: job.pmi_port,
         rank_aliases: job.rank_aliases,
         hold: pinning.may_be_refused(),
+        restarts: Default::default(),
         pinning,
         shares: Vec::new(),
         caller_context: Default::default(),

@@ -114,8 +114,12 @@ async fn examine(spec: &CheckSpec, local_ranks: &LocalRanks, target: &Target) ->
     let request = local_ranks.pinning_request(&spec.world);
     let is_allocated = target.host.node_id.is_some();
     let grant = is_allocated.then(|| environment::require_gpu_grant(&request, first.environment()));
+    if spec.is_quick && request.gpus.is_none() {
+        let (files, health) = tokio::join!(files(programs, true), health);
+        return files.into_iter().chain(health).collect();
+    }
     let (files, [cpus, mut gpus], health) = tokio::join!(
-        files(programs),
+        files(programs, spec.is_quick),
         hardware(request, ranks, first.clone()),
         health
     );
@@ -146,7 +150,7 @@ async fn with_timeout<T: Send + 'static>(
 }
 
 /// Checks the working directories, then the programs, then their libraries, up to the first failure.
-async fn files(mut programs: Vec<LocalProgram>) -> Vec<CheckResult> {
+async fn files(mut programs: Vec<LocalProgram>, skips_libraries: bool) -> Vec<CheckResult> {
     let directories = programs
         .iter()
         .filter_map(|program| program.spec.directory.clone());
@@ -187,6 +191,9 @@ async fn files(mut programs: Vec<LocalProgram>) -> Vec<CheckResult> {
         CheckKind::Program,
         Ok(format!("{} bytes", sizes.join("+"))),
     ));
+    if skips_libraries {
+        return results;
+    }
 
     let mut loaded = Ok(OK.into());
     for ((path, _), program) in &found {

@@ -19,7 +19,7 @@ use tokio::task::JoinHandle;
 use super::{Connection, LinkProcess};
 use crate::link;
 use crate::link::Link;
-use crate::protocol::LinkFailure;
+use crate::protocol::{LinkFailure, THE_PROXY};
 use rankrun_process::children::{Child, Exit};
 use rankrun_process::keeper::FORWARDED_SIGNALS;
 use rankrun_process::{ChildSpec, Status, describe, lookup};
@@ -29,8 +29,6 @@ pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much of its standard error is kept, and how many lines of that are quoted.
 const KEPT_BYTES: usize = 4096;
 const QUOTED_LINES: usize = 3;
-/// What the process is called in messages when it is the proxy itself.
-pub(super) const THE_PROXY: &str = "the proxy";
 
 /// The process that carries a link. Dropping it kills the process.
 #[derive(Debug)]

@@ -13,10 +13,10 @@ use tokio::net::unix::pipe;
 
 use super::Connection;
 use super::command;
-use super::command::{Spawned, THE_PROXY};
+use super::command::Spawned;
 use crate::link;
 use crate::link::Link;
-use crate::protocol::LinkFailure;
+use crate::protocol::{LinkFailure, THE_PROXY};
 use rankrun_process::children::Child;
 use rankrun_process::fork::{ForkResult, fork};
 use rankrun_process::handoff::HandoffSender;

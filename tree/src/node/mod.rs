@@ -52,7 +52,7 @@ async fn next_up(host: &mut Option<impl LocalHost>) -> Up {
 
 /// Exits the proxy with a message, which its parent quotes. Its keeper kills the ranks.
 pub fn fail(why: &str) -> ! {
-    let message = format!("rankrun proxy: {why}\n");
+    let message = format!("{}{why}\n", crate::protocol::PROXY_ERROR_PREFIX);
     let _ = std::io::stderr().write_all(message.as_bytes());
     rankrun_process::fork::exit(rankrun_process::keeper::OWN_FAILURE)
 }

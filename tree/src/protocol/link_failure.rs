@@ -7,6 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use rankrun_process::Status;
 
+/// Stands for the starter in a message about the end of the proxy itself.
+pub(crate) const THE_PROXY: &str = "the proxy";
+/// Starts the last words of a proxy that exits with an error.
+pub(crate) const PROXY_ERROR_PREFIX: &str = "rankrun proxy: ";
+
 /// Why a link did not come up, or went down.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
@@ -77,6 +82,21 @@ pub enum LinkFailure {
     /// What arrived is not rankrun's protocol.
     #[error("the link carried something other than rankrun's messages: {0}")]
     Junk(String),
+}
+
+impl LinkFailure {
+    /// Whether this shows that the proxy has killed its ranks and exited. Any other failure may be
+    /// the network's, and leave them running.
+    pub fn shows_proxy_ended(&self) -> bool {
+        match self {
+            Self::Ended {
+                starter,
+                stderr_tail,
+                ..
+            } => starter == THE_PROXY || stderr_tail.contains(PROXY_ERROR_PREFIX),
+            _ => false,
+        }
+    }
 }
 
 fn quoted(stderr_tail: &str) -> String {

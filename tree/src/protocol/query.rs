@@ -3,13 +3,14 @@
 //! A query goes down the tree once, to a set of hosts. Each answers for itself, and the relays
 //! merge the hosts' [`QueryReply::Done`] into one. A lost host counts as done.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use rankrun_pinning::HostPlan;
 use serde::{Deserialize, Serialize};
 
-use super::{CheckResult, HostError, HostId, WorldSpec};
+use super::{CheckResult, HostError, HostId, ProxyProcesses, WorldSpec};
 
 /// Names one query among all that a tree serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,6 +30,8 @@ pub enum Query {
     Plan(Arc<WorldSpec>),
     /// Can you run your ranks of this world?
     Check(Arc<CheckSpec>),
+    /// Is the lost proxy that is listed for your host gone? End it if it is not.
+    Predecessor(Arc<BTreeMap<HostId, ProxyProcesses>>),
 }
 
 /// One host's answer to a [`Query`].
@@ -40,6 +43,8 @@ pub enum QueryAnswer {
     Plan(Box<HostPlan>),
     /// What the check found.
     Check(CheckResults),
+    /// The lost proxy is gone. A host that cannot tell sends no answer.
+    Predecessor,
 }
 
 /// What comes up the tree for a query.
@@ -58,6 +63,9 @@ pub struct CheckSpec {
     pub world: WorldSpec,
     /// A shell command that must succeed on each host.
     pub health_command: Option<String>,
+    /// Whether to leave out what is slow: the program's libraries, and the CPUs and GPUs unless
+    /// the world asks for GPUs.
+    pub is_quick: bool,
 }
 
 /// What one host found in a check.

@@ -56,6 +56,8 @@ pub struct WorldSpec {
     pub signal_delay: Duration,
     /// Whether hosts wait for [`Order::Go`](super::Order::Go) once they have prepared.
     pub hold: bool,
+    /// How often the job has been restarted, and may be.
+    pub restarts: super::Restarts,
 }
 
 /// Settings for the ranks' standard streams.

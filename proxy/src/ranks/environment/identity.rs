@@ -1,4 +1,4 @@
-//! The variables that tell a rank its number, its host and the size of its world.
+//! The variables that tell a rank its number, its host, the size of its world and its attempt.
 
 use rankrun_tree::protocol::WorldSpec;
 
@@ -49,6 +49,7 @@ pub(super) fn variables(
                 .map(|&name| (name, value.to_string())),
         );
     }
+    variables.push(("RANKRUN_RESTART_COUNT", spec.restarts.count.to_string()));
     if spec.pmi_port {
         variables.push(("PMI_ID", rank.to_string()));
     }

@@ -16,9 +16,9 @@ use rankrun_process::{descriptors, fork, orphans, threads};
 use rankrun_tree::bootstrap;
 use rankrun_tree::bootstrap::Starter;
 use rankrun_tree::bootstrap::{ForkedProxy, HANDOFF_ARG, HANDOFF_FD, PROXY_FLAG};
-use rankrun_tree::link::{Link, greeting};
-use rankrun_tree::node::{fail, run_proxy};
-use rankrun_tree::protocol::{Down, LinkFailure, codec};
+use rankrun_tree::link::Link;
+use rankrun_tree::node::{Joined, fail, join_parent, run_proxy};
+use rankrun_tree::protocol::{LinkFailure, codec};
 use tokio::sync::mpsc::unbounded_channel;
 
 /// Lets this executable be its own proxy: if the process was started as one, serves and exits.
@@ -112,25 +112,27 @@ async fn run_node(
     keeper: Keeper,
     handoff: Option<HandoffReceiver>,
 ) -> io::Result<bool> {
+    let Joined {
+        link,
+        host: target,
+        settings,
+        scheduled,
+    } = match join_parent(link, bootstrap::dial_parent).await {
+        Ok(joined) => joined,
+        Err(LinkFailure::Closed) => return Ok(false),
+        Err(failure) => return Err(io::Error::other(failure)),
+    };
+    if let Some(variables) = &scheduled {
+        crate::ranks::environment::note_scheduler(variables);
+    }
     let (to_parent, outbox) = unbounded_channel();
-    let (arrivals, mut from_parent) = unbounded_channel();
-    let _ = to_parent.send(greeting::greeting());
+    let (arrivals, from_parent) = unbounded_channel();
     tokio::spawn(async move {
         let failure = link.run(outbox, |message| _ = arrivals.send(message)).await;
         if let LinkFailure::Junk(_) = failure {
             fail(&failure.to_string());
         }
     });
-    let mut first = from_parent.recv().await;
-    if let Some(Down::Scheduled(variables)) = &first {
-        crate::ranks::environment::note_scheduler(variables);
-        first = from_parent.recv().await;
-    }
-    let (target, settings) = match first {
-        Some(Down::Hello { host, settings }) => (host, settings),
-        Some(_) => return Err(io::Error::other("the link did not start with a hello")),
-        None => return Ok(false),
-    };
     #[cfg(feature = "log")]
     if let Some(level) = settings
         .log_level

@@ -25,7 +25,7 @@ pub mod relay;
 use crate::protocol::Target;
 
 /// Splits `hosts` among at most `fan_out` children, evenly and in order. Each child comes with the
-/// hosts that it is to start. The launcher's own host is always an extra child that starts none.
+/// hosts that are to be behind it. The launcher's own host is always an extra child with none.
 pub fn split(hosts: Vec<Target>, fan_out: u32) -> Vec<(Target, Vec<Target>)> {
     let (local, remote): (Vec<_>, Vec<_>) = hosts.into_iter().partition(|host| host.local);
     let mut children = Vec::new();

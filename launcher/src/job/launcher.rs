@@ -118,7 +118,7 @@ impl Launcher {
         self
     }
 
-    /// How many proxies the launcher starts, and each of those in turn. The default is 32.
+    /// How many proxies link to the launcher, and to each of those in turn. The default is 32.
     pub fn fan_out(&mut self, fan_out: u32) -> &mut Self {
         self.fan_out = fan_out.max(1);
         self
@@ -200,7 +200,7 @@ impl Launcher {
             None => find_on_path("rankrun").unwrap_or_else(|| "rankrun".into()),
         };
         let config = self.config_in(allocation);
-        let is_flat = self.custom.is_some() || !config.kind.can_fan_out();
+        let is_flat = self.custom.is_some() || config.kind.is_container();
         let settings = TreeSettings {
             fan_out: if is_flat { u32::MAX } else { self.fan_out },
             max_logins: self.fan_out,

@@ -48,7 +48,7 @@ pub(crate) enum SessionCall {
     ShutDown(oneshot::Sender<()>),
 }
 
-pub(super) struct Dispatcher<C> {
+pub(super) struct Dispatcher<C: Connector> {
     root: Node<C>,
     handoff: Option<HandoffSender>,
     hosts: HostTable,
@@ -289,7 +289,7 @@ impl<C: Connector> Dispatcher<C> {
                 self.launches.broadcast(&message);
             }
             Up::NoStep(cause) => self.launches.broadcast(&FromSession::NoStep(cause)),
-            Up::Ping => {}
+            Up::Listening { .. } | Up::Redirected(_) | Up::Ping => {}
         }
     }
 

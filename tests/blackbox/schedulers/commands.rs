@@ -5,7 +5,7 @@ use rankrun_tests::{Hosts, Testbed};
 
 /// Three hosts, and a `program` that takes `options HOST COMMAND` and logs from where and to where.
 /// With `-n` it is as `blaunch`: it passes variables on, and no streams.
-fn with_starter(program: &str, options: &str) -> Option<Testbed> {
+pub(super) fn with_starter(program: &str, options: &str) -> Option<Testbed> {
     let bed = Hosts::new(3).stand_in().start()?;
     let body = format!(
         "for option in {options}; do [[ $1 == \"$option\" ]] || exit 64; shift; done

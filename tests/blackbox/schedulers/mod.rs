@@ -3,6 +3,7 @@
 mod commands;
 mod slurm;
 mod tm;
+mod tree;
 
 use rankrun_tests::{Process, Testbed, eventually};
 

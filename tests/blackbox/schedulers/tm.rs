@@ -10,12 +10,16 @@ const JOB: &str = "7.a";
 /// Prints the host, and whether its proxy is a task that TM started.
 const HOW: &str = "sh -c 'test ${PBS_TASKNUM:-1} = 1 && hostname || echo $(hostname) by TM'";
 
-/// Three hosts in a job with this nodefile. PBS is installed in the folder `pbs`.
-struct Pbs(Testbed);
+/// The hosts from `a` to the last in this nodefile, and at least three. PBS is installed in the folder `pbs`.
+pub(super) struct Pbs(pub(super) Testbed);
 
 impl Pbs {
-    fn job(nodefile: &str) -> Option<Self> {
-        let bed = Hosts::new(3).stand_in().start()?;
+    pub(super) fn job(nodefile: &str) -> Option<Self> {
+        let last = nodefile
+            .split(' ')
+            .filter_map(|name| name.chars().next())
+            .fold('c', char::max);
+        let bed = Hosts::named('a'..=last).stand_in().start()?;
         let home = bed.dir().join("pbs");
         bed.write(format!("pbs/aux/{JOB}"), nodefile.replace(' ', "\n") + "\n");
         bed.write(
@@ -55,7 +59,7 @@ impl Pbs {
             .env("LD_LIBRARY_PATH", lib)
     }
 
-    fn rankrun(&self, args: &str) -> Run<'_> {
+    pub(super) fn rankrun(&self, args: &str) -> Run<'_> {
         self.sh(&format!("exec rankrun {args}"))
     }
 

@@ -18,13 +18,12 @@ use super::connect_back::{Listener, Ticket};
 use super::method::BatchCommand;
 use super::{Connection, LinkProcess};
 use crate::link::Link;
+use crate::link::connector::Obit;
 use crate::protocol::{LinkFailure, Network};
 use rankrun_process::clock;
 
 /// How long the remaining proxies get to connect, once srun has reported that a task ended.
 const TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(2);
-/// How long a lost link waits for the scheduler to say how its proxy ended.
-const OBIT_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_LINE: u64 = 1024;
 /// How many of the command's lines are kept to quote. Its first ones name the cause.
 const KEPT_LINES: usize = 2;
@@ -52,23 +51,6 @@ impl fmt::Debug for PendingTask {
 impl PendingTask {
     pub(super) async fn connection(self) -> Result<Connection, LinkFailure> {
         self.0.await.unwrap_or(Err(LinkFailure::Closed))
-    }
-}
-
-/// The scheduler's report of how a connected proxy ended.
-#[derive(Debug)]
-pub(super) struct Obit(oneshot::Receiver<LinkFailure>);
-
-impl Obit {
-    pub(super) async fn explain(self, failure: LinkFailure) -> LinkFailure {
-        match failure {
-            LinkFailure::Closed => time::timeout(OBIT_TIMEOUT, self.0)
-                .await
-                .ok()
-                .and_then(Result::ok),
-            _ => None,
-        }
-        .unwrap_or(failure)
     }
 }
 

@@ -19,6 +19,7 @@ use tokio::task::JoinHandle;
 use super::{Connection, LinkProcess};
 use crate::link;
 use crate::link::Link;
+use crate::link::connector::ProxyProcess;
 use crate::protocol::{LinkFailure, THE_PROXY};
 use rankrun_process::children::{Child, Exit};
 use rankrun_process::keeper::FORWARDED_SIGNALS;
@@ -32,7 +33,7 @@ const QUOTED_LINES: usize = 3;
 
 /// The process that carries a link. Dropping it kills the process.
 #[derive(Debug)]
-pub(super) struct Process {
+pub struct Process {
     name: String,
     child: Child,
     stderr: Stderr,
@@ -142,15 +143,26 @@ async fn try_spawn(
     })
 }
 
-impl Process {
-    /// Ends the process, and refines `failure` with its exit status and its standard error.
-    pub(super) async fn explain(mut self, failure: LinkFailure) -> LinkFailure {
+impl ProxyProcess for Process {
+    async fn explain(self, failure: LinkFailure) -> LinkFailure {
         let ended = match failure {
             LinkFailure::Closed => tokio::time::timeout(EXIT_TIMEOUT, self.child.wait())
                 .await
                 .ok(),
             _ => None,
         };
+        self.describe(failure, ended).await
+    }
+
+    async fn ended(self) -> Option<LinkFailure> {
+        let exit = self.child.wait().await;
+        Some(self.describe(LinkFailure::Closed, Some(exit)).await)
+    }
+}
+
+impl Process {
+    /// Refines `failure` with how the process `ended`, if it has, and with its standard error.
+    async fn describe(mut self, failure: LinkFailure, ended: Option<Exit>) -> LinkFailure {
         let failed = ended.is_some_and(|ended| ended.0 != Some(Status::Exited(0)));
         let (starter, stderr_tail) = (self.name, self.stderr.last_lines(failed).await);
         match (failure, ended) {

@@ -14,6 +14,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::method::{Retry, Start};
 use super::{Connection, CustomCommand, command, own_executable, proxy_argv, transfer};
+use crate::link::connector::ProxyProcess;
 use crate::protocol::{BootstrapConfig, LinkFailure, Target, TreeSettings, Up};
 
 /// The pause before each retry, for an sshd that drops connections under load.
@@ -158,13 +159,9 @@ impl Logins {
                 outcome => outcome,
             }
         };
-        let silent = LinkFailure::Silent {
-            after: timeout,
-            stderr_tail: String::new(),
-        };
         match clock::within(timeout, greeting)
             .await
-            .unwrap_or(Err(silent))
+            .unwrap_or(Err(LinkFailure::silent(timeout)))
         {
             Ok(()) => Ok(connection),
             Err(failure) => {

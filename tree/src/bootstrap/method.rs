@@ -101,6 +101,11 @@ impl Bootstrap {
         self.method().can_fan_out
     }
 
+    /// Whether a scheduler starts the proxies, which then connect to each other to form the tree.
+    pub fn is_scheduler(self) -> bool {
+        self.method().passed_on_variables.is_some()
+    }
+
     /// Whether one command starts all proxies, which then connect back to the launcher.
     pub fn connects_back(self) -> bool {
         matches!(self.method().start, Start::Batch(_))

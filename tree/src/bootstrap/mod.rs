@@ -34,6 +34,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use self::connect_back::dial_parent;
 pub use self::local::ForkedProxy;
 pub use self::method::UnknownBootstrap;
 use self::role::Role;
@@ -41,6 +42,7 @@ pub use self::role::run_role;
 pub use self::slurm::is_in_step as is_in_slurm_step;
 pub use self::starter::Starter;
 use crate::link::Link;
+use crate::link::connector::{Obit, ProxyProcess};
 pub use crate::protocol::{Bootstrap, PortRange, PortRangeError};
 use crate::protocol::{LinkFailure, TreeSettings};
 
@@ -96,19 +98,26 @@ struct Connection {
 }
 
 /// The process behind a link, whose exit status may explain why the link ended.
-enum LinkProcess {
+#[derive(Debug)]
+pub enum LinkProcess {
     /// A child process, with the link on its standard streams.
     Process(command::Process),
     /// A scheduler's task, which has connected back.
-    Scheduler(batch::Obit),
+    Scheduler(Obit),
 }
 
-impl LinkProcess {
-    /// Ends the process, and refines `failure` with its exit status and its standard error.
+impl ProxyProcess for LinkProcess {
     async fn explain(self, failure: LinkFailure) -> LinkFailure {
         match self {
             Self::Process(process) => process.explain(failure).await,
             Self::Scheduler(obit) => obit.explain(failure).await,
+        }
+    }
+
+    async fn ended(self) -> Option<LinkFailure> {
+        match self {
+            Self::Process(process) => process.ended().await,
+            Self::Scheduler(obit) => obit.ended().await,
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{env, process};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::connect_back::{DialError, Ticket, dial};
+use super::connect_back::{DEADLINE, DialError, Ticket, dial};
 use super::{helper, lsf, tm, transfer};
 use crate::bootstrap::PROXY_FLAG;
 use crate::link::{Link, greeting};
@@ -123,7 +123,7 @@ impl Dialer {
         let Some(ticket) = ticket else {
             fork::exit(DialError::NoTicket as _)
         };
-        let link = match dial(&ticket, &self.host.to_string_lossy()).await {
+        let link = match dial(&ticket, &self.host.to_string_lossy(), DEADLINE).await {
             Ok((reader, writer)) => Link::new(reader, writer),
             Err(error) => {
                 // srun forwards this line to the launcher. TM would put it in the job's output,

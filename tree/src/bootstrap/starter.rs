@@ -9,15 +9,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use rankrun_process::handoff::HandoffSender;
-use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::connect_back::InnerListener;
 use super::local::{self, ForkedProxy};
 use super::login::Logins;
 use super::scheduler::{self, Batches};
-use super::{Connection, CustomCommand, HANDOFF_ARG, HANDOFF_FD, command, proxy_argv};
-use crate::link::connector::{Connector, LinkEvent};
-use crate::protocol::codec::Frame;
-use crate::protocol::{LinkFailure, Target, TreeSettings, Up};
+use super::{Connection, CustomCommand, HANDOFF_ARG, HANDOFF_FD, LinkProcess, command, proxy_argv};
+use crate::link::Link;
+use crate::link::connector::Connector;
+use crate::protocol::{HostId, LinkFailure, Target, TreeSettings, Up};
 
 /// Starts the children of one node.
 #[derive(Debug)]
@@ -68,23 +68,6 @@ impl Starter {
             ..Self::inner(Arc::new(settings))
         };
         Ok((starter, handoff))
-    }
-
-    /// Starts a proxy for `target` and waits for its greeting. Each attempt has `timeout`. Warnings,
-    /// such as a fallback to ssh, go to `report`.
-    async fn start(
-        &self,
-        target: &Target,
-        timeout: Duration,
-        report: impl FnOnce(Up),
-    ) -> Result<Connection, LinkFailure> {
-        if let Some(local) = target.local.then(|| self.take_local()).flatten() {
-            return self.start_local(local, target, timeout, report).await;
-        }
-        match &self.custom {
-            Some(custom) => self.logins.run_custom(custom, target, timeout).await,
-            None => self.start_remote(target, timeout, report).await,
-        }
     }
 
     fn take_local(&self) -> Option<LocalStart> {
@@ -156,6 +139,9 @@ impl Starter {
 }
 
 impl Connector for Starter {
+    type Process = LinkProcess;
+    type Listener = InnerListener;
+
     fn settings(&self) -> &Arc<TreeSettings> {
         &self.settings
     }
@@ -164,22 +150,23 @@ impl Connector for Starter {
         self.batches.start(&self.settings, hosts);
     }
 
-    async fn run_link(
+    async fn start(
         &self,
         target: &Target,
-        start_timeout: Duration,
-        outbox: UnboundedReceiver<Frame>,
-        deliver: impl Fn(LinkEvent) + Send + Sync,
-    ) -> LinkFailure {
-        let report = |message| deliver(LinkEvent::Message(message));
-        let connection = match self.start(target, start_timeout, report).await {
-            Ok(connection) => connection,
-            Err(failure) => return failure,
-        };
-        tracing::info!(host = target.host.name, "the proxy has joined");
-        deliver(LinkEvent::Joined);
-        let failure = connection.link.run(outbox, report).await;
-        connection.link_process.explain(failure).await
+        timeout: Duration,
+        report: impl FnOnce(Up) + Send,
+    ) -> Result<(Link, LinkProcess), LinkFailure> {
+        let local = target.local.then(|| self.take_local()).flatten();
+        let connection = match (local, &self.custom) {
+            (Some(local), _) => self.start_local(local, target, timeout, report).await,
+            (None, Some(custom)) => self.logins.run_custom(custom, target, timeout).await,
+            (None, None) => self.start_remote(target, timeout, report).await,
+        }?;
+        Ok((connection.link, connection.link_process))
+    }
+
+    fn listen(&self, hosts: &[HostId]) -> Result<InnerListener, LinkFailure> {
+        InnerListener::open(&self.settings.bootstrap.network, hosts)
     }
 
     fn close(&self) {

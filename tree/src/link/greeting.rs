@@ -3,12 +3,11 @@
 //! The marker lets the parent skip whatever a login shell printed. This format never changes, so
 //! that any two versions can tell that they differ.
 
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 use tokio::io::AsyncReadExt;
 
 use super::Link;
 use crate::protocol::LinkFailure;
-use crate::protocol::codec::Frame;
 
 const MARKER: &[u8] = b"\0rankrun-proxy ";
 /// How much a login may print before the proxy is given up on.
@@ -25,17 +24,14 @@ pub fn version() -> String {
     format!("{}+{PROTOCOL:08x}", env!("CARGO_PKG_VERSION"))
 }
 
-/// The greeting, to be queued ahead of all other frames.
-pub fn greeting() -> Frame {
-    Frame {
-        head: [MARKER, version().as_bytes(), b"\n"].concat().into(),
-        payload: Bytes::new(),
-    }
+/// The greeting, to be written ahead of all frames.
+pub(crate) fn greeting() -> Vec<u8> {
+    [MARKER, version().as_bytes(), b"\n"].concat()
 }
 
 impl Link {
     /// Reads up to the end of the other side's greeting.
-    pub(crate) async fn await_greeting(&mut self) -> Result<(), LinkFailure> {
+    pub async fn await_greeting(&mut self) -> Result<(), LinkFailure> {
         let mut searched = 0;
         loop {
             // Not `memchr`: its first call runs CPUID, which costs 35 µs in a virtual machine.
@@ -83,7 +79,7 @@ mod tests {
     #[tokio::test]
     async fn login_noise_of_any_length_is_skipped_and_nothing_after_it_is_lost() {
         for noise in 0..2100 {
-            let bytes = [&vec![b'x'; noise], &greeting().head[..], b"next"].concat();
+            let bytes = [&vec![b'x'; noise], &greeting()[..], b"next"].concat();
             assert_eq!(rest_after_greeting(bytes).await.unwrap(), b"next");
         }
     }

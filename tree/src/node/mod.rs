@@ -3,7 +3,11 @@
 //! Silence is counted in ticks of the node's own timer, which does not tick while the process is
 //! stopped. So a tree that is suspended as a whole finds its links alive when it resumes.
 
+mod admit;
+mod adopt;
 mod local_host;
+mod parent;
+mod redirect;
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -16,18 +20,17 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 pub use self::local_host::{LocalHost, NoHost};
-pub use crate::link::connector::{Connector, LinkEvent};
+pub use self::parent::{Joined, join_parent};
+use self::redirect::HeldProxies;
+pub use crate::link::connector::{ChildListener, Connector, Obit, ProxyProcess};
 use crate::protocol::codec;
 use crate::protocol::codec::Frame;
-use crate::protocol::{Down, HostId, LinkFailure, Target, TreeSettings, Up};
+use crate::protocol::{Down, HostId, LinkFailure, TreeSettings, Up};
 use crate::relay::{Action, Branch, LinkId, Relay};
 
 /// The link timeout is this many ticks long. A link that is silent for all but one of them is
 /// dead, which leaves the last for ending the ranks.
 const TICKS: u32 = 10;
-/// The longest that an inner node waits for a child's proxy. If hosts cannot reach each other, the
-/// root takes over.
-const INNER_START_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long children get to close their links before their starters are killed.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -38,10 +41,26 @@ struct ChildLink {
     outbox: UnboundedSender<Frame>,
     /// Using or dropping it ends the link.
     hang_up: Option<oneshot::Sender<LinkFailure>>,
+    /// For a child that the root started: takes the root's word that its proxy has failed.
+    obit: Option<oneshot::Sender<LinkFailure>>,
 }
 
-/// From the task of a link. An error is its last message, sent once its starter process is gone.
-type ChildEvent = (LinkId, Result<LinkEvent, LinkFailure>);
+/// What the node's tasks tell it.
+enum Event {
+    Link(LinkId, LinkEvent),
+    /// A bootstrap's message for the user, such as that it fell back to ssh.
+    Warning(Up),
+    /// At the root: a proxy that has another parent has ended, or will not join it.
+    ProxyFailed(HostId, LinkFailure),
+}
+
+/// What happens on the link to a child.
+enum LinkEvent {
+    Joined,
+    Message(Up),
+    /// The last event, sent once the starter process is gone.
+    Failed(LinkFailure),
+}
 
 async fn next_up(host: &mut Option<impl LocalHost>) -> Up {
     match host {
@@ -90,7 +109,7 @@ pub async fn run_proxy(
 
 /// One node of the tree. Its owner must call [`poll_up`](Self::poll_up) until that returns `None`,
 /// after each [`handle_down`](Self::handle_down) and [`handle_next`](Self::handle_next).
-pub struct Node<C, H = NoHost> {
+pub struct Node<C: Connector, H = NoHost> {
     settings: Arc<TreeSettings>,
     connector: Arc<C>,
     /// The ranks on this node's host. The root has none: its host is one of its children.
@@ -98,7 +117,9 @@ pub struct Node<C, H = NoHost> {
     relay: Relay,
     children: HashMap<LinkId, ChildLink>,
     next_link: LinkId,
-    child_events: (UnboundedSender<ChildEvent>, UnboundedReceiver<ChildEvent>),
+    /// Empty except at the root.
+    held: HeldProxies<C>,
+    events: (UnboundedSender<Event>, UnboundedReceiver<Event>),
     ticks: Interval,
     /// Whether the parent is due a heartbeat.
     ping_due: bool,
@@ -130,7 +151,8 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
             relay,
             children: HashMap::new(),
             next_link: 0,
-            child_events: unbounded_channel(),
+            held: HeldProxies::new(),
+            events: unbounded_channel(),
             ticks,
             ping_due: false,
             parent_silent_ticks: 0,
@@ -142,7 +164,11 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
     /// future loses no event.
     pub async fn handle_next(&mut self) {
         tokio::select! {
-            Some((link, event)) = self.child_events.1.recv() => self.handle_child_event(link, event),
+            Some(event) = self.events.1.recv() => match event {
+                Event::Link(link, event) => self.handle_link_event(link, event),
+                Event::Warning(warning) => self.relay.handle_up(Branch::Here, warning),
+                Event::ProxyFailed(host, cause) => self.tell_parent_of(host, cause),
+            },
             up = next_up(&mut self.host) => self.relay.handle_up(Branch::Here, up),
             _ = self.ticks.tick() => self.tick(),
         }
@@ -172,58 +198,17 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
             Down::Query { id, hosts, query } => self.relay.handle_query(id, hosts, query),
             Down::CancelQuery(id) => self.relay.cancel_query(id),
             Down::Adopt { hosts, fan_out } => self.adopt(hosts, fan_out),
+            Down::ProxyFailed { host, cause } => self.tell_parent_of(host, cause),
             Down::Disconnect(hosts) => self.disconnect(hosts),
             Down::Suspended(suspended) => {
                 self.suspended = suspended;
                 self.broadcast(Down::Suspended(suspended));
             }
-            Down::Scheduled(_) | Down::Hello { .. } | Down::Ping | Down::Shutdown { .. } => {}
-        }
-    }
-
-    fn adopt(&mut self, hosts: Vec<Target>, fan_out: u32) {
-        let mut start_timeout = self.settings.start_timeout;
-        if let Some(host) = &self.host {
-            host.note_children();
-            start_timeout = start_timeout.min(INNER_START_TIMEOUT);
-        }
-        self.connector.announce_hosts(&hosts);
-        for (host, behind) in crate::split(hosts, fan_out) {
-            let link = self.next_link;
-            self.next_link += 1;
-            let ids = behind.iter().chain([&host]).map(|target| target.id);
-            self.relay.add_hosts(Branch::Child(link), ids);
-
-            let (frames, outbox) = unbounded_channel();
-            let _ = frames.send(codec::encode(Down::Hello {
-                host: host.clone(),
-                settings: self.settings.clone(),
-            }));
-            if !behind.is_empty() {
-                let _ = frames.send(codec::encode(Down::Adopt {
-                    hosts: behind,
-                    fan_out: self.settings.fan_out,
-                }));
-            }
-            let (hang_up, hung_up) = oneshot::channel();
-            let child = ChildLink {
-                host: host.id,
-                joined: false,
-                silent_ticks: 0,
-                outbox: frames,
-                hang_up: Some(hang_up),
-            };
-            self.children.insert(link, child);
-            let (connector, events) = (self.connector.clone(), self.child_events.0.clone());
-            tokio::spawn(async move {
-                let deliver = |event| _ = events.send((link, Ok(event)));
-                let failure = tokio::select! {
-                    biased;
-                    failure = connector.run_link(&host, start_timeout, outbox, deliver) => failure,
-                    failure = hung_up => failure.unwrap_or(LinkFailure::Closed),
-                };
-                let _ = events.send((link, Err(failure)));
-            });
+            Down::Scheduled(_)
+            | Down::Redirect { .. }
+            | Down::Hello { .. }
+            | Down::Ping
+            | Down::Shutdown { .. } => {}
         }
     }
 
@@ -239,19 +224,22 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
         }
     }
 
-    fn handle_child_event(&mut self, link: LinkId, event: Result<LinkEvent, LinkFailure>) {
+    fn handle_link_event(&mut self, link: LinkId, event: LinkEvent) {
         let Some(child) = self.children.get_mut(&link) else {
             return;
         };
         child.silent_ticks = 0;
         match event {
-            Ok(LinkEvent::Joined) => {
+            LinkEvent::Joined => {
                 child.joined = true;
                 self.relay
                     .handle_up(Branch::Child(link), Up::Joined(child.host));
             }
-            Ok(LinkEvent::Message(message)) => self.relay.handle_up(Branch::Child(link), message),
-            Err(cause) => {
+            LinkEvent::Message(Up::Listening { hosts, ticket }) if self.host.is_none() => {
+                self.redirect(hosts, &ticket);
+            }
+            LinkEvent::Message(message) => self.relay.handle_up(Branch::Child(link), message),
+            LinkEvent::Failed(cause) => {
                 self.relay
                     .handle_failure(link, child.host, child.joined, cause);
                 self.children.remove(&link);
@@ -297,10 +285,7 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
         for child in self.children.values_mut().filter(|child| child.joined) {
             child.silent_ticks += 1;
             if let Some(hang_up) = child.hang_up.take_if(|_| child.silent_ticks >= TICKS - 1) {
-                let _ = hang_up.send(LinkFailure::Silent {
-                    after: self.settings.link_timeout,
-                    stderr_tail: String::new(),
-                });
+                let _ = hang_up.send(LinkFailure::silent(self.settings.link_timeout));
             }
         }
         // On the launcher's own host, the kernel closes the link if the launcher dies.
@@ -312,24 +297,28 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
     pub async fn shut_down(&mut self, sweep: bool) {
         self.broadcast(Down::Shutdown { sweep });
         self.connector.close();
-        for child in self.children.values_mut().filter(|child| !child.joined) {
-            child.hang_up = None;
+        self.held.close();
+        for child in self.children.values_mut() {
+            child.obit = None;
+            child.hang_up.take_if(|_| !child.joined);
         }
-        if clock::within(SHUTDOWN_TIMEOUT, self.children_gone())
-            .await
-            .is_none()
-        {
+        let all_gone = async {
+            self.children_gone().await;
+            self.held.ended().await;
+        };
+        if clock::within(SHUTDOWN_TIMEOUT, all_gone).await.is_none() {
             self.children
                 .values_mut()
                 .for_each(|child| child.hang_up = None);
             self.children_gone().await;
+            self.held.kill().await;
         }
         self.connector.closed().await;
     }
 
     async fn children_gone(&mut self) {
         while !self.children.is_empty() {
-            if let Some((link, Err(_))) = self.child_events.1.recv().await {
+            if let Some(Event::Link(link, LinkEvent::Failed(_))) = self.events.1.recv().await {
                 self.children.remove(&link);
             }
         }

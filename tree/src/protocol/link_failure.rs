@@ -60,6 +60,9 @@ pub enum LinkFailure {
         /// What happened.
         cause: String,
     },
+    /// A proxy that a scheduler started could not connect to its parent, another proxy.
+    #[error("no connection to its parent: {0}")]
+    NoConnection(String),
     /// The link closed, for no known reason.
     #[error("the link closed")]
     Closed,
@@ -95,6 +98,13 @@ impl LinkFailure {
                 ..
             } => starter == THE_PROXY || stderr_tail.contains(PROXY_ERROR_PREFIX),
             _ => false,
+        }
+    }
+
+    pub(crate) fn silent(after: Duration) -> Self {
+        Self::Silent {
+            after,
+            stderr_tail: String::new(),
         }
     }
 }

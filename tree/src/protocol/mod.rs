@@ -63,6 +63,14 @@ pub struct WorldId {
 pub enum Down {
     /// Comes ahead of [`Hello`](Self::Hello), if the scheduler has started a task on the host.
     Scheduled(Arc<SchedulerVariables>),
+    /// Comes ahead of [`Hello`](Self::Hello), from the root: connect to another parent. Answered
+    /// with [`Up::Redirected`].
+    Redirect {
+        /// The receiver's own host.
+        host: HostId,
+        /// That parent's ticket.
+        ticket: ParentTicket,
+    },
     /// The first message on a link.
     Hello {
         /// The child's own host.
@@ -70,12 +78,20 @@ pub enum Down {
         /// The settings of the whole tree.
         settings: Arc<TreeSettings>,
     },
-    /// Start proxies on these hosts.
+    /// Bring these hosts into the tree.
     Adopt {
         /// The hosts.
         hosts: Vec<Target>,
-        /// How many of them the receiver starts itself; those start the rest.
+        /// How many of them become the receiver's children; those adopt the rest.
         fan_out: u32,
+    },
+    /// From the root to the parent of a proxy that the root started: the proxy has ended, or will
+    /// not connect.
+    ProxyFailed {
+        /// The proxy's host.
+        host: HostId,
+        /// Why.
+        cause: LinkFailure,
     },
     /// Close the links to these hosts, wherever they are below. Each is answered with [`Up::Lost`].
     Disconnect(Vec<HostId>),
@@ -115,6 +131,15 @@ pub enum Down {
 pub enum Up {
     /// This host's proxy has answered, and orders can reach it.
     Joined(HostId),
+    /// An inner node waits for the proxies of these hosts, which the root has started.
+    Listening {
+        /// Its children.
+        hosts: Vec<HostId>,
+        /// What they need to connect.
+        ticket: ParentTicket,
+    },
+    /// The answer to [`Down::Redirect`]: why the proxy stays on this link, unless it has moved.
+    Redirected(Option<LinkFailure>),
     /// The scheduler could not start this host's proxy, so ssh was tried. Sent once for all hosts.
     FellBack {
         /// The first such host.

@@ -1,6 +1,7 @@
 //! The wire types that describe the tree itself: its hosts, and how proxies are started on them.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -43,7 +44,7 @@ pub struct TreeSettings {
     /// The proxy's executable, on every host.
     #[serde(with = "crate::protocol::path_bytes")]
     pub proxy: PathBuf,
-    /// How many children a node starts.
+    /// How many children a node has.
     pub fan_out: u32,
     /// How many logins a node has in progress at most. A root can have more children than that.
     pub max_logins: u32,
@@ -103,13 +104,24 @@ pub struct BootstrapConfig {
     pub network: Network,
 }
 
-/// Where the launcher listens when proxies must connect back to it.
+/// Where a node listens when proxies must connect to it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
     /// The interface to whose address proxies connect. By default they try all addresses at once.
     pub interface: Option<String>,
     /// The ports to choose from. By default the kernel picks one.
     pub ports: Option<PortRange>,
+}
+
+/// The addresses, port and key of an inner node that waits for its children, as text.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ParentTicket(pub String);
+
+/// Hides the key.
+impl fmt::Debug for ParentTicket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ParentTicket")
+    }
 }
 
 /// TCP ports, written `LOW:HIGH`, `LOW-HIGH`, `LOW,HIGH` or `PORT`.

@@ -58,6 +58,14 @@ impl Relay {
             .extend(hosts.into_iter().map(|id| (id, branch)));
     }
 
+    /// The link through which `host` is, or is about to be, reached.
+    pub(crate) fn link_to(&self, host: HostId) -> Option<LinkId> {
+        match self.branch_of.get(&host)? {
+            Branch::Child(link) => Some(*link),
+            Branch::Here => None,
+        }
+    }
+
     /// Routes a new world's orders and reports to and from `hosts`, which are sorted.
     pub fn open_world(&mut self, world: WorldId, hosts: &[HostId]) {
         let route = WorldRoute::new(world, self.branches_to(hosts));
@@ -139,10 +147,10 @@ impl Relay {
                 }
                 self.actions.push_back(Action::Up(message));
             }
-            Up::Joined(_) | Up::FellBack { .. } | Up::NoStep(_) => {
+            Up::Joined(_) | Up::Listening { .. } | Up::FellBack { .. } | Up::NoStep(_) => {
                 self.actions.push_back(Action::Up(message))
             }
-            Up::Ping => {}
+            Up::Redirected(_) | Up::Ping => {}
         }
     }
 

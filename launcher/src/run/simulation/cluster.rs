@@ -5,8 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
+use rankrun_tree::link::Link;
 use rankrun_tree::protocol::{HostId, Phase, WorldSpec};
-use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::watch;
 
 use super::clock::VirtualClock;
 use super::script::Step;
@@ -20,9 +22,12 @@ pub(super) struct Model {
     pub(super) jitter: Duration,
     /// How fast a machine sends, over all its links together.
     pub(super) bytes_per_second: f64,
-    /// A machine starts one ssh after another, and each then takes a while to log in.
+    /// A machine starts one ssh after another, and each then takes a while to log in. A scheduler
+    /// takes as long as one login for all hosts.
     pub(super) ssh_start: Duration,
     pub(super) ssh_login: Duration,
+    /// Under a scheduler, one host in this many cannot connect to any but the launcher's.
+    pub(super) reaches_only_root: Option<u32>,
     /// How long the reader of the output takes for each piece.
     pub(super) read_time: Duration,
 }
@@ -48,7 +53,7 @@ pub(super) struct ClusterState {
     machines: HashMap<MachineId, Machine>,
     /// The steps that ranks have taken, in order of time.
     pub(super) steps: Vec<TakenStep>,
-    pub(super) last_login: Duration,
+    pub(super) last_join: Duration,
     pub(super) last_fence_end: Duration,
     /// The cost of the output that has reached the launch, and that the reader has not taken.
     pub(super) unread: u32,
@@ -61,13 +66,14 @@ pub(super) struct ClusterState {
 #[derive(Default)]
 pub(super) struct Machine {
     pub(super) parent: MachineId,
-    /// Whether the link to the parent is broken.
-    is_cut: bool,
-    pub(super) on_cut: Arc<Notify>,
+    /// The parent, once the link to it is broken.
+    pub(super) cut_from: watch::Sender<Option<MachineId>>,
+    /// Where it accepts its children, under a scheduler.
+    pub(super) port: Option<UnboundedSender<(HostId, Link)>>,
     /// When it has started every ssh, and sent every byte, that it has queued.
     pub(super) ssh_free_at: Duration,
     pub(super) network_free_at: Duration,
-    pub(super) links: usize,
+    pub(super) open_links: usize,
     pub(super) bytes_sent: usize,
     pub(super) running_ranks: usize,
 }
@@ -108,8 +114,7 @@ impl ClusterState {
     /// Breaks the link from `host` to its parent.
     pub(super) fn cut(&mut self, host: HostId) {
         let machine = self.machine(Some(host));
-        machine.is_cut = true;
-        machine.on_cut.notify_one();
+        machine.cut_from.send_replace(Some(machine.parent));
     }
 
     /// How many ranks run on hosts that the launcher can still reach.
@@ -120,6 +125,6 @@ impl ClusterState {
 
     fn is_reachable(&self, machine: &Machine) -> bool {
         let parent = machine.parent.map(|id| &self.machines[&Some(id)]);
-        !machine.is_cut && parent.is_none_or(|parent| self.is_reachable(parent))
+        machine.cut_from.borrow().is_none() && parent.is_none_or(|parent| self.is_reachable(parent))
     }
 }

@@ -1,7 +1,7 @@
 //! A whole launch in memory, on a virtual clock.
 //!
 //! The launch, the session's dispatcher, every node, the links' framing, and each host's worlds with
-//! their PMI servers and output are the real code. The models are ssh and the network ([`network`]),
+//! their PMI servers and output are the real code. The models are ssh, a scheduler and the network ([`network`]),
 //! and the ranks' processes ([`host`], [`rank`], [`script`]) and pipes ([`pipe`]).
 //! The seed fixes every modelled delay, but not the order of events at one node and instant.
 
@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use rankrun_pinning::{BindRequest, Policy};
 use rankrun_tree::flow_control;
-use rankrun_tree::protocol::{Report, TreeSettings};
+use rankrun_tree::protocol::{Bootstrap, BootstrapConfig, Report, TreeSettings};
 use tokio::sync::mpsc::unbounded_channel;
 
 use self::cluster::{Cluster, Model, TakenStep};
@@ -34,6 +34,7 @@ struct Simulation {
     model: Model,
     seed: u64,
     hosts: u32,
+    bootstrap: Bootstrap,
     fan_out: u32,
     cyclic: bool,
     time_limit: Duration,
@@ -56,7 +57,7 @@ struct Record {
     /// How many ranks still ran at the job's end, on hosts that the launcher could reach.
     survivors: usize,
     steps: Vec<TakenStep>,
-    last_login: Duration,
+    last_join: Duration,
     last_fence_end: Duration,
     root_links: usize,
     root_bytes_sent: usize,
@@ -68,7 +69,10 @@ impl Simulation {
         let settings = TreeSettings {
             fan_out: self.fan_out,
             max_logins: self.fan_out,
-            bootstrap: Default::default(),
+            bootstrap: BootstrapConfig {
+                kind: self.bootstrap,
+                ..Default::default()
+            },
             proxy: "rankrun".into(),
             start_timeout: Duration::from_secs(60),
             link_timeout: Duration::from_secs(30),
@@ -173,9 +177,9 @@ async fn observe(mut job: RunningJob, cluster: &Cluster) -> Record {
         largest_backlog: state.largest_backlog,
         survivors: state.reachable_ranks(),
         steps: std::mem::take(&mut state.steps),
-        last_login: state.last_login,
+        last_join: state.last_join,
         last_fence_end: state.last_fence_end,
-        root_links: state.machine(None).links,
+        root_links: state.machine(None).open_links,
         root_bytes_sent: state.machine(None).bytes_sent,
         ..record
     }

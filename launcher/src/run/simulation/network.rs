@@ -1,5 +1,5 @@
-//! The modelled ssh and network: a [`Connector`] that starts each child's real node as a task,
-//! at the far end of a real [`Link`] over byte streams in memory.
+//! The modelled ssh, scheduler and network: a [`Connector`] that starts each proxy's real node as a
+//! task, at the far end of a real [`Link`] over byte streams in memory.
 //!
 //! A link keeps its order. A write waits for its turn on the sender's one network port, takes the
 //! time that its bytes need there, and arrives after a further delay.
@@ -12,17 +12,21 @@ use std::time::Duration;
 
 use rankrun_proxy::Worlds;
 use rankrun_tree::link::Link;
-use rankrun_tree::node::{Connector, LinkEvent, run_proxy};
-use rankrun_tree::protocol::codec::{self, Frame};
-use rankrun_tree::protocol::{Down, LinkFailure, Target, TreeSettings, Up};
+use rankrun_tree::node::{ChildListener, Connector, Obit, join_parent, run_proxy};
+use rankrun_tree::protocol::codec;
+use rankrun_tree::protocol::{Down, HostId, LinkFailure, ParentTicket, Target, TreeSettings, Up};
 use tokio::io::{AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use super::cluster::{Cluster, MachineId};
 use super::host::ScriptedHost;
 
 /// The most that one write takes. Busy links thus share a port by turns, as TCP connections do.
 const SEGMENT: usize = 64 << 10;
+
+/// The trips of a TCP handshake and a Noise handshake, and of the admission after them.
+const HANDSHAKE_TRIPS: u32 = 6;
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -34,73 +38,127 @@ pub(super) struct MemoryConnector {
 }
 
 impl MemoryConnector {
-    async fn log_in(&self, child: MachineId) {
+    /// Takes the time that starting a proxy on `child` does. A scheduler starts all at once.
+    async fn run_starter(&self, child: MachineId) {
         let Cluster { model, clock, .. } = &*self.cluster;
-        let started = {
-            let mut state = self.cluster.state();
-            state.machine(child).parent = self.machine;
-            let machine = state.machine(self.machine);
-            machine.links += 1;
-            machine.ssh_free_at = machine.ssh_free_at.max(clock.now()) + model.ssh_start;
-            machine.ssh_free_at
+        let started = match self.settings.bootstrap.kind.is_scheduler() {
+            true => {
+                assert_eq!(self.machine, None, "only the launcher can ask a scheduler");
+                clock.now()
+            }
+            false => {
+                let mut state = self.cluster.state();
+                let machine = state.machine(self.machine);
+                machine.ssh_free_at = machine.ssh_free_at.max(clock.now()) + model.ssh_start;
+                machine.ssh_free_at
+            }
         };
         let jitter = self.cluster.jitter(("login", child));
         clock.sleep_until(started + model.ssh_login + jitter).await;
-        self.cluster.state().last_login = clock.now();
     }
 }
 
 impl Connector for MemoryConnector {
+    type Process = Obit;
+    type Listener = MemoryListener;
+
     fn settings(&self) -> &Arc<TreeSettings> {
         &self.settings
     }
 
-    async fn run_link(
+    async fn start(
         &self,
         host: &Target,
         _: Duration,
-        outbox: UnboundedReceiver<Frame>,
-        deliver: impl Fn(LinkEvent) + Send + Sync,
-    ) -> LinkFailure {
-        let (cluster, child) = (&self.cluster, Some(host.id));
-        self.log_in(child).await;
-        let (to_child, from_parent) = Wire::open(cluster, self.machine, child);
-        let (to_parent, from_child) = Wire::open(cluster, child, self.machine);
-        tokio::spawn(proxy(cluster.clone(), Link::new(from_parent, to_parent)));
-        deliver(LinkEvent::Joined);
-        let receive = |message| deliver(LinkEvent::Message(message));
-        let on_cut = cluster.state().machine(child).on_cut.clone();
-        tokio::select! {
-            biased;
-            () = on_cut.notified() => LinkFailure::Closed,
-            failure = Link::new(from_child, to_child).run(outbox, receive) => failure,
-        }
+        _: impl FnOnce(Up) + Send,
+    ) -> Result<(Link, Obit), LinkFailure> {
+        self.run_starter(Some(host.id)).await;
+        let (mut ours, theirs) = connect(&self.cluster, self.machine, host.id);
+        tokio::spawn(proxy(self.cluster.clone(), theirs));
+        ours.await_greeting().await?;
+        Ok((ours, Obit(oneshot::channel().1)))
     }
+
+    fn listen(&self, _: &[HostId]) -> Result<MemoryListener, LinkFailure> {
+        let (port, arrivals) = unbounded_channel();
+        self.cluster.state().machine(self.machine).port = Some(port);
+        let host = self.machine.expect("the root admits no proxy itself");
+        Ok(MemoryListener { host, arrivals })
+    }
+}
+
+/// The port of an inner node, whose ticket is its host's id.
+pub(super) struct MemoryListener {
+    host: HostId,
+    arrivals: UnboundedReceiver<(HostId, Link)>,
+}
+
+impl ChildListener for MemoryListener {
+    fn ticket(&self) -> ParentTicket {
+        ParentTicket(self.host.to_string())
+    }
+
+    async fn accept(&mut self) -> Result<(HostId, Link), LinkFailure> {
+        self.arrivals.recv().await.ok_or(LinkFailure::Closed)
+    }
+}
+
+/// Connects the proxy of `child` to the inner node that issued `ticket`.
+async fn dial(
+    cluster: &Arc<Cluster>,
+    ticket: ParentTicket,
+    child: HostId,
+) -> Result<Link, LinkFailure> {
+    let Cluster { model, clock, .. } = &**cluster;
+    let handshake = model.delay * HANDSHAKE_TRIPS + cluster.jitter(("dial", child));
+    clock.sleep_until(clock.now() + handshake).await;
+    if model
+        .reaches_only_root
+        .is_some_and(|every| child % every == every - 1)
+    {
+        return Err(LinkFailure::NoConnection("refused".into()));
+    }
+    let parent = Some(ticket.0.parse().unwrap());
+    let (theirs, ours) = connect(cluster, parent, child);
+    let port = cluster.state().machine(parent).port.clone().unwrap();
+    port.send((child, theirs)).or(Err(LinkFailure::Closed))?;
+    Ok(ours)
+}
+
+/// The parent's end and the child's end of a new link.
+fn connect(cluster: &Arc<Cluster>, parent: MachineId, child: HostId) -> (Link, Link) {
+    cluster.state().machine(Some(child)).parent = parent;
+    let (to_child, from_parent) = Wire::open(cluster, parent, Some(child));
+    let (to_parent, from_child) = Wire::open(cluster, Some(child), parent);
+    (
+        Link::new(from_child, to_child),
+        Link::new(from_parent, to_parent),
+    )
 }
 
 /// Stands for a proxy's process, which ends with its link. Boxed, since it starts more of itself.
 fn proxy(cluster: Arc<Cluster>, link: Link) -> Task {
-    let (to_parent, outbox) = unbounded_channel();
-    let (arrivals, mut from_parent) = unbounded_channel();
-    let node = async move {
-        let Some(Down::Hello { host, settings }) = from_parent.recv().await else {
-            panic!("the link did not start with a hello");
+    Box::pin(async move {
+        let dial = |ticket, host| dial(&cluster, ticket, host);
+        let Ok(joined) = join_parent(link, dial).await else {
+            return;
         };
+        cluster.state().last_join = cluster.clock.now();
+        let machine = Some(joined.host.id);
         let connector = MemoryConnector {
             cluster: cluster.clone(),
-            machine: Some(host.id),
-            settings,
+            machine,
+            settings: joined.settings,
         };
-        let worlds = Worlds::new(host);
+        let worlds = Worlds::new(joined.host);
         let host = ScriptedHost { cluster, worlds };
+        let (to_parent, outbox) = unbounded_channel();
+        let (arrivals, from_parent) = unbounded_channel();
         let send = move |message: Up| _ = to_parent.send(codec::encode(message));
-        run_proxy(connector, host, from_parent, send).await;
-    };
-    Box::pin(async move {
         tokio::select! {
             biased;
-            _ = link.run(outbox, move |message: Down| _ = arrivals.send(message)) => {}
-            () = node => {}
+            _ = joined.link.run(outbox, move |message: Down| _ = arrivals.send(message)) => {}
+            _ = run_proxy(connector, host, from_parent, send) => {}
         }
     })
 }
@@ -127,13 +185,25 @@ impl Wire {
             in_flight,
         };
         let cluster = cluster.clone();
-        tokio::spawn(async move {
+        let mut cut_from = {
+            let mut state = cluster.state();
+            state.machine(from).open_links += 1;
+            state.machine(from).cut_from.subscribe()
+        };
+        let carry = async move {
             while let Some((left, bytes)) = writes.recv().await {
                 let delay = cluster.model.delay + cluster.jitter((from, to, left));
                 cluster.clock.sleep_until(left + delay).await;
                 if arrived.write_all(&bytes).await.is_err() {
                     return;
                 }
+            }
+        };
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = cut_from.wait_for(|&cut| cut == Some(to)) => {}
+                () = carry => {}
             }
         });
         (wire, reader)
@@ -147,6 +217,12 @@ impl Wire {
         sender.network_free_at = sent_at;
         sender.bytes_sent += size;
         Box::pin(async move { clock.sleep_until(sent_at).await })
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        self.cluster.state().machine(self.from).open_links -= 1;
     }
 }
 

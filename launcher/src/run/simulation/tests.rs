@@ -9,7 +9,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use rankrun_process::Status;
 use rankrun_tree::flow_control::WINDOW;
-use rankrun_tree::protocol::Phase;
+use rankrun_tree::protocol::{Bootstrap, Phase};
 
 use super::cluster::{Model, TakenStep};
 use super::pipe::PIPE_SIZE;
@@ -23,6 +23,7 @@ const CLUSTER: Model = Model {
     bytes_per_second: 1.25e9,
     ssh_start: Duration::from_millis(5),
     ssh_login: Duration::from_millis(200),
+    reaches_only_root: None,
     read_time: Duration::ZERO,
 };
 /// A cluster in which events on different links happen in any order, and the output is read slowly.
@@ -63,6 +64,9 @@ fn exchange(rank: u32, size: u32, print: usize) -> Vec<Step> {
 struct Shape {
     seed: u64,
     hosts: u32,
+    bootstrap: Bootstrap,
+    /// See [`Model::reaches_only_root`].
+    reaches_only_root: Option<u32>,
     fan_out: u32,
     cyclic: bool,
     /// How many bytes each rank prints first.
@@ -80,7 +84,11 @@ impl Shape {
 
     fn simulate(&self, scripts: Vec<Vec<Step>>) -> Record {
         let simulation = Simulation {
-            model: JITTERY,
+            model: Model {
+                reaches_only_root: self.reaches_only_root,
+                ..JITTERY
+            },
+            bootstrap: self.bootstrap,
             seed: self.seed,
             hosts: self.hosts,
             fan_out: self.fan_out,
@@ -116,8 +124,13 @@ impl Shape {
 }
 
 fn shape() -> impl Strategy<Value = Shape> {
-    (any::<u64>(), 1..=24u32, 1..=4u32, any::<bool>()).prop_flat_map(
-        |(seed, hosts, fan_out, cyclic)| {
+    let start = prop_oneof![
+        2 => Just((Bootstrap::Ssh, None)),
+        1 => Just((Bootstrap::Slurm, None)),
+        1 => (1..=5u32).prop_map(|every| (Bootstrap::Slurm, Some(every))),
+    ];
+    (any::<u64>(), 1..=24u32, start, 1..=4u32, any::<bool>()).prop_flat_map(
+        |(seed, hosts, (bootstrap, reaches_only_root), fan_out, cyclic)| {
             let prints = vec(
                 prop_oneof![3 => 2..100usize, 1 => 2..LARGEST_PRINT],
                 hosts as usize..=3 * hosts as usize,
@@ -125,6 +138,8 @@ fn shape() -> impl Strategy<Value = Shape> {
             prints.prop_map(move |prints| Shape {
                 seed,
                 hosts,
+                bootstrap,
+                reaches_only_root,
                 fan_out,
                 cyclic,
                 prints,
@@ -216,7 +231,7 @@ proptest! {
             prop_assert!(record.output[&rank] == [text(rank, print), text(rank, print / 2)].concat());
         }
         prop_assert!(record.most_unread <= WINDOW + LARGEST_PRINT as u32 + 128);
-        prop_assert!(record.root_links <= shape.fan_out as usize);
+        prop_assert!(record.root_links <= shape.fan_out as usize || shape.reaches_only_root.is_some());
     }
 
     #[test]
@@ -257,6 +272,8 @@ fn lone_rank(script: Vec<Step>) -> Record {
     let shape = Shape {
         seed: 0,
         hosts: 1,
+        bootstrap: Bootstrap::Ssh,
+        reaches_only_root: None,
         fan_out: 1,
         cyclic: false,
         prints: Vec::new(),
@@ -280,7 +297,13 @@ fn a_job_whose_only_rank_cannot_start_is_no_success() {
 }
 
 /// A job of one fence on [`CLUSTER`], with a key exchange or with no data.
-fn at_scale(hosts: u32, ranks_per_host: u32, fan_out: u32, has_data: bool) -> Record {
+fn at_scale(
+    bootstrap: Bootstrap,
+    hosts: u32,
+    ranks_per_host: u32,
+    fan_out: u32,
+    has_data: bool,
+) -> Record {
     let size = hosts * ranks_per_host;
     let script = |rank| match has_data {
         true => vec![
@@ -295,6 +318,7 @@ fn at_scale(hosts: u32, ranks_per_host: u32, fan_out: u32, has_data: bool) -> Re
     };
     let simulation = Simulation {
         model: CLUSTER,
+        bootstrap,
         seed: 0,
         hosts,
         fan_out,
@@ -310,7 +334,7 @@ fn at_scale(hosts: u32, ranks_per_host: u32, fan_out: u32, has_data: bool) -> Re
 #[test]
 fn the_root_sends_the_data_once_for_each_child_and_not_for_each_host() {
     let (hosts, fan_out) = (120, 4);
-    let record = at_scale(hosts, 2, fan_out, true);
+    let record = at_scale(Bootstrap::Ssh, hosts, 2, fan_out, true);
     let data = 2 * hosts as usize * VALUE_SIZE;
     assert_eq!(record.root_links, fan_out as usize);
     assert!(
@@ -323,7 +347,8 @@ fn the_root_sends_the_data_once_for_each_child_and_not_for_each_host() {
 #[test]
 fn launch_time_grows_with_the_depth_of_the_tree() {
     // Full trees of fan-out 4, one to four levels deep.
-    let times = [4, 20, 84, 340].map(|hosts| at_scale(hosts, 1, 4, false).last_login);
+    let times =
+        [4, 20, 84, 340].map(|hosts| at_scale(Bootstrap::Ssh, hosts, 1, 4, false).last_join);
     for (depth, time) in (1..).zip(times) {
         let logins = (CLUSTER.ssh_start * 4 + CLUSTER.ssh_login) * depth;
         assert!(
@@ -333,27 +358,51 @@ fn launch_time_grows_with_the_depth_of_the_tree() {
     }
 }
 
+/// From the first rank's entry into the fence to the last rank's release.
+fn fence_time(record: &Record) -> Duration {
+    let entered = record.steps.iter().find(|taken| taken.step == Step::Fence);
+    record.last_fence_end - entered.unwrap().time
+}
+
+#[test]
+fn a_fence_of_1000_hosts_under_a_scheduler_is_within_a_quarter_of_the_ssh_trees() {
+    let [ssh, slurm] = [Bootstrap::Ssh, Bootstrap::Slurm].map(|by| at_scale(by, 1000, 1, 32, true));
+    assert_eq!(slurm.root_links, 32);
+    let times = [&ssh, &slurm].map(fence_time);
+    assert!(times[1] <= times[0].mul_f64(1.25), "{times:?}");
+}
+
+#[test]
+fn a_scheduler_starts_a_deep_tree_in_the_time_of_one_start() {
+    let record = at_scale(Bootstrap::Slurm, 126, 1, 2, false);
+    assert_eq!(record.root_links, 2);
+    let most = CLUSTER.ssh_login + Duration::from_millis(15);
+    assert!(record.last_join < most, "{:?}", record.last_join);
+}
+
 #[test]
 #[ignore = "prints the simulated figures of docs/performance.md; needs a release build"]
 fn figures_at_scale() {
     println!(
-        "| Hosts | Ranks | Fence | Fan-out | Proxies up | Fence time | Root's links | Root sends |"
+        "| Hosts | Ranks | Fence | Started by | Fan-out | Proxies up | Fence time | Root's links | Root sends |"
     );
     let with_data = [32, 100, 320, 1000].map(|hosts| (hosts, 10, true));
     for (hosts, each, has_data) in with_data
         .into_iter()
         .chain([100, 1000, 10_000].map(|hosts| (hosts, 1, false)))
     {
-        for fan_out in [32, hosts] {
-            let record = at_scale(hosts, each, fan_out, has_data);
-            let entered = record.steps.iter().find(|taken| taken.step == Step::Fence);
-            let fence = record.last_fence_end - entered.unwrap().time;
+        for (bootstrap, fan_out) in [
+            (Bootstrap::Ssh, 32),
+            (Bootstrap::Slurm, 32),
+            (Bootstrap::Ssh, hosts),
+        ] {
+            let record = at_scale(bootstrap, hosts, each, fan_out, has_data);
             println!(
-                "| {hosts} | {} | {} | {fan_out} | {:.2} s | {:.1} ms | {} | {:.2} MB |",
+                "| {hosts} | {} | {} | {bootstrap:?} | {fan_out} | {:.2} s | {:.1} ms | {} | {:.2} MB |",
                 hosts * each,
                 if has_data { "exchange" } else { "empty" },
-                record.last_login.as_secs_f64(),
-                fence.as_secs_f64() * 1e3,
+                record.last_join.as_secs_f64(),
+                fence_time(&record).as_secs_f64() * 1e3,
                 record.root_links,
                 record.root_bytes_sent as f64 / 1e6,
             );

@@ -20,7 +20,7 @@ use super::handshake::Key;
 use super::{Reader, Ticket, Writer};
 
 /// Long enough for three lost SYNs, which the kernel repeats after 1, 3 and 7 seconds.
-const DEADLINE: Duration = Duration::from_secs(10);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
 /// The pause before each retry. A listener with too many pending handshakes drops the oldest, which
 /// may be ours.
 const PAUSES_MS: [u64; 4] = [10, 50, 250, 1000];
@@ -30,7 +30,7 @@ const PAUSES_MS: [u64; 4] = [10, 50, 250, 1000];
 pub(crate) enum DialError {
     #[error("no route, or the connection was refused")]
     Unreachable = 111,
-    #[error("no answer in {} s", DEADLINE.as_secs())]
+    #[error("no answer")]
     Silent,
     #[error("whatever answered did not admit it")]
     Rejected,
@@ -65,8 +65,13 @@ impl DialError {
     }
 }
 
-/// Joins the parent that issued `ticket`, as the proxy of `host`.
-pub(crate) async fn dial(ticket: &Ticket, host: &str) -> Result<(Reader, Writer), DialError> {
+/// Joins the parent that issued `ticket`, as the proxy of `host`. Each TCP connection has
+/// `connect_timeout`, and the whole has [`DEADLINE`].
+pub(crate) async fn dial(
+    ticket: &Ticket,
+    host: &str,
+    connect_timeout: Duration,
+) -> Result<(Reader, Writer), DialError> {
     let turn = Arc::new(Semaphore::new(1));
     let mut attempts = JoinSet::new();
     for &address in &ticket.addresses {
@@ -76,6 +81,7 @@ pub(crate) async fn dial(ticket: &Ticket, host: &str) -> Result<(Reader, Writer)
             ticket.key,
             host.to_owned(),
             Arc::clone(&turn),
+            connect_timeout,
         ));
     }
     let first = async {
@@ -99,11 +105,13 @@ async fn try_address(
     key: Key,
     host: String,
     turn: Arc<Semaphore>,
+    connect_timeout: Duration,
 ) -> Result<(Reader, Writer), DialError> {
     let mut pauses = PAUSES_MS.into_iter();
     loop {
-        let socket = TcpStream::connect(address)
+        let socket = timeout(connect_timeout, TcpStream::connect(address))
             .await
+            .or(Err(DialError::Silent))?
             .or(Err(DialError::Unreachable))?;
         if let Ok(link) = join(socket, &key, &host, &turn).await {
             return Ok(link);

@@ -7,17 +7,20 @@
 //! Invariants:
 //! - Nothing of the job is sent until both sides have proved that they hold the key.
 //! - Each host joins at most once, and the port closes when no host is awaited any more.
-//! - A ticket is a secret. It travels in the environment, never in an argument or a log.
+//! - A ticket is a secret. It travels in the environment or on a link, never in an argument or a log.
 
 mod dial;
 mod handshake;
+mod inner;
 mod listen;
 mod stream;
 #[cfg(test)]
 mod tests;
 mod ticket;
 
-pub(crate) use dial::{DialError, dial};
+pub(crate) use dial::{DEADLINE, DialError, dial};
+pub(crate) use inner::InnerListener;
+pub use inner::dial_parent;
 pub(crate) use listen::Listener;
 pub(crate) use stream::{Reader, Writer};
 pub(crate) use ticket::Ticket;

@@ -27,7 +27,7 @@ fn listener(hosts: u32) -> Listener {
 
 /// The parent's end and the proxy's end of a link.
 async fn join(listener: &mut Listener, ticket: &Ticket, host: &str) -> [(Reader, Writer); 2] {
-    let (parent, proxy) = tokio::join!(listener.next(), dial(ticket, host));
+    let (parent, proxy) = tokio::join!(listener.next(), dial(ticket, host, DEADLINE));
     let (joined, reader, writer) = parent.unwrap();
     assert_eq!(joined, host);
     [(reader, writer), proxy.unwrap()]
@@ -36,7 +36,7 @@ async fn join(listener: &mut Listener, ticket: &Ticket, host: &str) -> [(Reader,
 async fn refusal(listener: &mut Listener, ticket: &Ticket, host: &str) -> Option<DialError> {
     tokio::select! {
         _ = listener.next() => panic!("the client was admitted"),
-        outcome = dial(ticket, host) => outcome.err(),
+        outcome = dial(ticket, host, DEADLINE) => outcome.err(),
     }
 }
 
@@ -72,7 +72,7 @@ async fn each_host_joins_once_and_then_the_port_closes() {
     );
     join(&mut listener, &ticket, "h1").await;
     assert_eq!(
-        dial(&ticket, "h1").await.err(),
+        dial(&ticket, "h1", DEADLINE).await.err(),
         Some(DialError::Unreachable)
     );
 }

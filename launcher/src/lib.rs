@@ -66,8 +66,8 @@ pub use rankrun_proxy::log_to_stderr;
 pub use rankrun_proxy::serve_if_proxy;
 pub use rankrun_tree::bootstrap::{Bootstrap, PortRange, PortRangeError, UnknownBootstrap};
 pub use rankrun_tree::protocol::{
-    Activity, CheckKind, CheckResult, DRAIN_TIMEOUT, FailureHint, HostError, LinkFailure, Phase,
-    ProcessView, RankView, StackError, StackFrame, Stream,
+    Activity, CheckKind, CheckResult, DRAIN_TIMEOUT, FailureHint, Framework, HostError,
+    LinkFailure, Phase, ProcessView, RankView, StackError, StackFrame, Stream,
 };
 
 pub use self::job::Job;

@@ -13,7 +13,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::diagnose::check;
 use crate::ranks::cleanup::OrphanTags;
-use crate::ranks::signal_witness;
+use crate::ranks::{rendezvous, signal_witness};
 use crate::world::{self, Processes, Worlds};
 use rankrun_process::handoff::HandoffReceiver;
 use rankrun_process::keeper::{FORWARDED_SIGNALS, KEEPER_DIED, Keeper};
@@ -165,6 +165,10 @@ async fn answer(query: Query, target: &Target) -> Result<Option<QueryAnswer>, Ho
             Arc::make_mut(&mut spec).pinning.dry_run = true;
             let plan = world::plan_only(spec, target).await?;
             Ok(plan.map(|plan| QueryAnswer::Plan(Box::new(plan))))
+        }
+        Query::Network(query) => {
+            let network = rendezvous::answer(query, target.id).await?;
+            Ok(Some(QueryAnswer::Network(network)))
         }
         Query::Check(spec) => Ok(check::check_host(&spec, target)
             .await

@@ -357,3 +357,39 @@ fn a_time_limit_does_not_wait_for_a_hung_driver() {
     run.status(124).prints("");
     run.check(!run.stderr.contains("driver"), "an end before the probe's");
 }
+
+#[test]
+fn a_frameworks_ranks_see_every_gpu_with_their_own_at_their_local_rank() {
+    let Some(bed) = quiet_host() else { return };
+    install_nvidia(&bed);
+    let run = |settings: &str, args: &str| {
+        let settings = format!("NVML_STAND_IN=ok,ok,ok,ok {settings}");
+        let variables = "CUDA_VISIBLE_DEVICES $JAX_LOCAL_DEVICE_IDS";
+        on_gpus(
+            &bed,
+            &settings,
+            &format!("-n 2 -bind-to core {args}"),
+            variables,
+        )
+    };
+    let both = |list: &str| [0, 1].map(|rank| format!("{rank} {list}"));
+    for (settings, args, list) in [
+        ("", "--torch", "2,0,1,3"),
+        ("", "--jax", "2,0,1,3"),
+        ("", "--torch --gpus-per-rank 2", "2,0,3,1"),
+        ("", "--torch --gpu-bind list:3:1", "3,1,0,2"),
+        ("CUDA_VISIBLE_DEVICES=0,1,3", "--torch", "3,0,1"),
+        ("CUDA_VISIBLE_DEVICES=1", "--torch", "1"),
+        // A job that did not ask for GPUs runs without them.
+        ("CUDA_VISIBLE_DEVICES=-1", "--torch", "-1"),
+    ] {
+        run(settings, args).success().lines(both(list));
+    }
+    run("", "--jax --gpus-per-rank 2")
+        .success()
+        .lines(["0 2,0,3,1 0,2", "1 2,0,3,1 1,3"]);
+    run("CUDA_VISIBLE_DEVICES=1", "--jax")
+        .success()
+        .lines(both("1 0"));
+    run("CUDA_VISIBLE_DEVICES=-1", "--torch --gpus-per-rank 1").status(125);
+}

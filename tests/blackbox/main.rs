@@ -36,5 +36,6 @@ mod signals;
 mod ssh;
 mod streams;
 mod testbed;
+mod torch;
 mod watch;
 mod wrappers;

@@ -18,7 +18,7 @@ use crate::hosts::{Allocation, Scheduler};
 #[derive(Clone, Debug)]
 pub struct Launcher {
     /// As the user gave it. [`Self::config_in`] fills in the rest.
-    config: BootstrapConfig,
+    pub(crate) config: BootstrapConfig,
     custom: Option<CustomCommand>,
     proxy: Option<PathBuf>,
     /// Shared by clones: the first to start a pool takes it.

@@ -59,6 +59,7 @@ pub struct Job {
     pub(crate) abort_on_failure: Option<bool>,
     pub(crate) pmi_port: bool,
     pub(crate) rank_aliases: bool,
+    pub(crate) framework: Option<crate::Framework>,
     pub(crate) universe_size: Option<u32>,
     pub(crate) universe_of_slots: bool,
     pub(crate) pinning: rankrun_pinning::BindRequest,
@@ -101,6 +102,7 @@ impl From<Program> for Job {
             abort_on_failure: None,
             pmi_port: false,
             rank_aliases: true,
+            framework: None,
             universe_size: None,
             universe_of_slots: false,
             pinning: rankrun_pinning::BindRequest::default(),
@@ -311,6 +313,15 @@ impl Job {
     /// `OMPI_COMM_WORLD_RANK`. They do by default.
     pub fn rank_aliases(&mut self, aliases: bool) -> &mut Self {
         self.rank_aliases = aliases;
+        self
+    }
+
+    /// Gives the ranks the variables by which PyTorch or JAX finds the other ranks, and orders each
+    /// host's GPUs so that a rank's has its local rank's number. Any failed rank then ends the job,
+    /// unless [`abort_on_failure`](Self::abort_on_failure) says otherwise.
+    pub fn framework(&mut self, framework: crate::Framework) -> &mut Self {
+        self.framework = Some(framework);
+        self.abort_on_failure.get_or_insert(true);
         self
     }
 

@@ -12,6 +12,7 @@ pub(crate) mod plan;
 mod pool_start;
 mod query;
 mod reach;
+mod rendezvous;
 mod slot_request;
 mod slots_per_rank;
 pub(crate) mod spec;
@@ -48,6 +49,8 @@ pub(crate) struct Launch {
     time_limit: Option<Duration>,
     /// The job's binding request, adjusted for where its hosts and slots came from.
     pinning: rankrun_pinning::BindRequest,
+    /// The name of the first world that had a rendezvous.
+    run_id: Option<String>,
     /// The hosts that failed their check, which are left out like those that the job excludes.
     bad_hosts: Vec<Entry>,
     /// The parts of a pool's hosts that the launch's slots stand for.
@@ -65,6 +68,7 @@ impl Launch {
         Self {
             time_limit: job.time_limit,
             pinning: spec::pinning(&job),
+            run_id: None,
             job: Arc::new(job),
             session,
             commands,

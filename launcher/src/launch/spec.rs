@@ -99,7 +99,20 @@ fn text_size(job: &Job) -> usize {
 
 /// The job's binding request, as the planner gets it.
 pub(crate) fn pinning(job: &Job) -> rankrun_pinning::BindRequest {
-    with_host_source(job, job.pinning.clone())
+    let mut request = job.pinning.clone();
+    if job.framework.is_some() {
+        // Its ranks choose the device that has their local rank's number, and NCCL must see the rest.
+        let gpus = request
+            .gpus
+            .get_or_insert_with(|| rankrun_pinning::GpuRequest {
+                per_rank: 1,
+                shared: true,
+                optional: true,
+                ..Default::default()
+            });
+        gpus.keep_visible = true;
+    }
+    with_host_source(job, request)
 }
 
 /// Notes in `request` whether the hosts of `job` came from a scheduler or from a list.
@@ -200,7 +213,9 @@ pub(crate) fn describe(
         label: job.label.clone(),
         stdio: Default::default(),
         pmi_port: job.pmi_port,
-        rank_aliases: job.rank_aliases,
+        // JAX reads Open MPI's names.
+        rank_aliases: job.rank_aliases || job.framework == Some(crate::Framework::Jax),
+        rendezvous: None,
         hold: pinning.may_be_refused(),
         restarts: Default::default(),
         pinning,

@@ -44,7 +44,8 @@ async fn run(
             None => Launch::join_session(job, commands, events.clone()).await?,
         };
         let prepared = launch.prepare(Purpose::Run).await?;
-        let spec = launch.describe_world(&prepared, None)?;
+        let mut spec = launch.describe_world(&prepared, None)?;
+        launch.arrange_rendezvous(&prepared, &mut spec).await?;
         Ok(supervise::run(launch, prepared.placement, spec).await?)
     };
     let mut outcome = outcome.await.unwrap_or_else(|Failures(failures)| {

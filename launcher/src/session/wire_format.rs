@@ -84,6 +84,11 @@ impl<'de> de::Deserializer<'de> for &mut Tracer {
         i8 i16 char str bytes unit unit_struct identifier ignored_any
     }
 
+    /// As the codec answers. An IP address is otherwise traced as text.
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {
         panic!(
             "the tracer does not know the kind of {}",

@@ -10,6 +10,8 @@ use crate::model::{
 
 pub(crate) struct Grant {
     gpus: Vec<Device>,
+    /// If ranks are to see all of the job's GPUs, the names of those.
+    visible: Option<Vec<String>>,
     per_rank: usize,
     division: Division,
     variable: &'static str,
@@ -17,6 +19,16 @@ pub(crate) struct Grant {
     numbering: Vec<(&'static str, &'static str)>,
     /// The variables that are set and count inside `variable`, so must be renumbered.
     inner_variables: Vec<&'static str>,
+}
+
+/// One rank's GPUs.
+pub(crate) struct Assignment {
+    /// As the runtime's variable names them.
+    pub(crate) names: Vec<String>,
+    /// As the rank's runtime numbers them.
+    pub(crate) ordinals: Vec<u32>,
+    /// The variables that give them to the rank.
+    pub(crate) env: Vec<(String, String)>,
 }
 
 enum Division {
@@ -36,6 +48,8 @@ impl Grant {
     ) -> Result<Self, GpuError> {
         let numbering = Numbering::new(host, &wanted.bind, env)?;
         let (origin, granted) = granted(wanted, &numbering, env)?;
+        let usable = granted.iter().filter(|gpu| gpu.fault.is_none());
+        let usable = Vec::from_iter(usable.map(|gpu| gpu.name.clone()));
         let (gpus, division) = match &wanted.bind {
             // GPUs that the user has named are obeyed, whichever slots the job holds.
             GpuBind::Listed(list) if !list.is_empty() => {
@@ -52,8 +66,15 @@ impl Grant {
         };
         let variables = numbering.vendor.variables();
         let inner = variables[1..].iter().filter(|name| env(name).is_some());
+        // A list may name tiles of granted cards, and a card must not be listed beside its tiles.
+        let are_whole = gpus.iter().all(|gpu| usable.contains(&gpu.name));
+        let visible = wanted.keep_visible.then(|| match division {
+            Division::Listed(_) if share.is_none() && are_whole => usable,
+            _ => gpus.iter().map(|gpu| gpu.name.clone()).collect(),
+        });
         Ok(Self {
             gpus,
+            visible,
             per_rank: wanted.per_rank.max(1) as usize,
             division,
             variable: variables[0],
@@ -120,20 +141,38 @@ impl Grant {
         &self.gpus[gpu].sockets
     }
 
-    /// The names of a rank's GPUs, and the variables that give them to it.
-    pub(crate) fn settings(&self, picks: &[usize]) -> (Vec<String>, Vec<(String, String)>) {
-        let names: Vec<String> = picks
-            .iter()
-            .map(|&gpu| self.gpus[gpu].name.clone())
-            .collect();
-        let inner = (self.inner_variables.iter()).map(|&name| (name, join(0..picks.len())));
+    /// What each rank gets, given its `picks` from [`nearest`](Self::nearest).
+    pub(crate) fn assign(&self, picks: &[Vec<usize>]) -> Vec<Assignment> {
+        let name = |&gpu: &usize| self.gpus[gpu].name.clone();
+        // Every rank's first GPU comes before any rank's second, so that ordinal N is local rank N's.
+        let common = self.visible.as_ref().map(|visible| {
+            let rounds = 0..picks.iter().map(Vec::len).max().unwrap_or(0);
+            let picked =
+                rounds.flat_map(|round| picks.iter().filter_map(move |own| own.get(round)));
+            let mut seen = std::collections::HashSet::new();
+            let all = picked.map(name).chain(visible.iter().cloned());
+            Vec::from_iter(all.filter(|name| seen.insert(name.clone())))
+        });
+        let assign = |picks: &Vec<usize>| {
+            let names: Vec<String> = picks.iter().map(name).collect();
+            let visible = common.as_ref().unwrap_or(&names);
+            let ordinal = |name| Some(visible.iter().position(|it| it == name)? as u32);
+            Assignment {
+                ordinals: names.iter().filter_map(ordinal).collect(),
+                env: self.variables(visible),
+                names,
+            }
+        };
+        picks.iter().map(assign).collect()
+    }
+
+    /// The variables that show a rank these GPUs, in this order.
+    fn variables(&self, visible: &[String]) -> Vec<(String, String)> {
+        let inner = (self.inner_variables.iter()).map(|&name| (name, join(0..visible.len())));
         let numbering = (self.numbering.iter()).map(|&(name, value)| (name, value.into()));
-        let settings = [(self.variable, names.join(","))].into_iter();
+        let settings = [(self.variable, visible.join(","))].into_iter();
         let settings = settings.chain(inner).chain(numbering);
-        (
-            names,
-            settings.map(|(name, value)| (name.into(), value)).collect(),
-        )
+        settings.map(|(name, value)| (name.into(), value)).collect()
     }
 }
 

@@ -53,7 +53,8 @@ impl HostResources {
     fn here(request: &BindRequest, limits: Limits) -> Result<Self, Error> {
         let machine = hwloc::load(request)?;
         let gpus = match request.gpus {
-            Some(_) => gpu_probe::reachable()?,
+            Some(_) if request.needs_gpus() => gpu_probe::reachable()?,
+            Some(_) => gpu_probe::reachable().unwrap_or_default(),
             None => Vec::new(),
         };
         Ok(Self {

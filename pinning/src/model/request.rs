@@ -73,6 +73,12 @@ pub struct GpuRequest {
     pub shared: bool,
     /// Which rank gets which.
     pub bind: GpuBind,
+    /// Every rank sees all of the job's GPUs on its host, in one order, in which local rank N's
+    /// comes Nth. Otherwise a rank sees only its own.
+    pub keep_visible: bool,
+    /// The job may not use GPUs at all. So a host that cannot give any leaves its GPU variables
+    /// alone, and no rank is moved towards a GPU.
+    pub optional: bool,
     /// What `PBS_GPUFILE` grants on every host. [`BindRequest::on_host`] picks from it.
     pub file: Option<GpuFile>,
     /// What `PBS_GPUFILE` grants on this host, by physical index. A list in the host's environment beats it.
@@ -96,12 +102,17 @@ impl BindRequest {
     pub fn may_be_refused(&self) -> bool {
         matches!(self.policy, Policy::Listed { .. } | Policy::ByRank(_))
             || self.needs_caches()
-            || self.gpus.is_some()
+            || self.needs_gpus()
             || self.near_device.is_some()
             || self.memory.is_some()
             || self.cpu_set.is_some()
             || self.allow_cpus.is_some()
             || self.exclude_cpus.is_some()
+    }
+
+    /// Whether the job must not run without GPUs.
+    pub fn needs_gpus(&self) -> bool {
+        self.gpus.as_ref().is_some_and(|gpus| !gpus.optional)
     }
 
     /// Whether the plan depends on where the caches are. They are most of a topology's load time.

@@ -57,6 +57,8 @@ pub struct RankPlan {
     pub env: Vec<(String, String)>,
     /// The rank's GPUs, as their runtime's variable names them.
     pub gpus: Vec<String>,
+    /// The numbers that the rank's runtime gives those GPUs.
+    pub gpu_ordinals: Vec<u32>,
 }
 
 /// Why a host's ranks are not pinned.
@@ -111,10 +113,17 @@ pub fn plan(
     };
 
     let mut plans = vec![RankPlan::default(); count];
-    if let Some(wanted) = request.gpus.as_ref().filter(|_| count > 0) {
-        let grant = Grant::new(wanted, request.share.as_ref(), host, count, env)?;
+    let grant = match request.gpus.as_ref().filter(|_| count > 0) {
+        Some(wanted) => match Grant::new(wanted, request.share.as_ref(), host, count, env) {
+            Err(_) if wanted.optional => None,
+            grant => Some(grant?),
+        },
+        None => None,
+    };
+    if let Some(grant) = grant {
         let mut picks = grant.nearest(&masks);
-        if request.policy == Policy::Auto && grant.any_on_other_socket(&masks, &picks) {
+        let may_move = request.policy == Policy::Auto && request.needs_gpus();
+        if may_move && grant.any_on_other_socket(&masks, &picks) {
             // The default may move the ranks to where the GPUs are.
             let in_order = grant.nearest(&vec![None; count]);
             let regions: Vec<_> = in_order.iter().map(|gpus| grant.sockets(gpus[0])).collect();
@@ -123,8 +132,8 @@ pub fn plan(
                 picks = grant.nearest(&masks);
             }
         }
-        for (plan, picks) in plans.iter_mut().zip(picks) {
-            (plan.gpus, plan.env) = grant.settings(&picks);
+        for (plan, own) in plans.iter_mut().zip(grant.assign(&picks)) {
+            (plan.gpus, plan.gpu_ordinals, plan.env) = (own.names, own.ordinals, own.env);
         }
     }
 

@@ -6,6 +6,7 @@ pub(crate) mod environment;
 pub(crate) mod executable;
 mod limits;
 pub(crate) mod local_ranks;
+pub(crate) mod rendezvous;
 pub(crate) mod signal_witness;
 pub(crate) mod start;
 pub(crate) mod stdin;

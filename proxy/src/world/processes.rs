@@ -16,6 +16,7 @@ use crate::pmi::PmiWorld;
 use crate::pmix::{self, PmixWorld};
 use crate::ranks::cleanup::WorldCleanup;
 use crate::ranks::environment::ServiceVariables;
+use crate::ranks::rendezvous::ReservedPort;
 use crate::ranks::start::{RankSetup, StartQueue};
 
 pub(crate) struct Processes {
@@ -25,6 +26,7 @@ pub(crate) struct Processes {
     cleanup: WorldCleanup,
     /// The ranks' niceness, if it differs from this process's.
     nice: Option<i32>,
+    _port: Option<ReservedPort>,
 }
 
 impl Processes {
@@ -35,6 +37,7 @@ impl Processes {
         handed_stdin: Option<OwnedFd>,
     ) -> Result<Self, HostError> {
         let (spec, local_ranks) = (setup.spec, setup.local_ranks);
+        let port = ReservedPort::claim(&spec, local_ranks);
         let pmi = PmiWorld::new(&spec, setup.server, local_ranks.ranks.len())
             .map_err(|error| HostError::system("serve PMI", error))?;
         let (pmi_fd, pmi_variables) = pmi.contact(&spec);
@@ -61,6 +64,7 @@ impl Processes {
             pmi,
             cleanup,
             nice,
+            _port: port,
         })
     }
 }

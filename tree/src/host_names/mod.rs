@@ -8,8 +8,7 @@ mod this_host;
 
 pub use self::matching::{NameIndex, key, look_alike};
 pub use self::range::{Span, fold};
-pub(crate) use self::this_host::own_addresses;
-pub use self::this_host::{LOCALHOST, ThisHost, own_name};
+pub use self::this_host::{LOCALHOST, ThisHost, own_addresses, own_name};
 
 /// The binding `request` as it applies to the host called `name`.
 pub fn request_on(

@@ -22,7 +22,7 @@ pub fn own_name() -> String {
 }
 
 /// This machine's addresses, each with its interface.
-pub(crate) fn own_addresses() -> nix::Result<impl Iterator<Item = (InterfaceAddress, IpAddr)>> {
+pub fn own_addresses() -> nix::Result<impl Iterator<Item = (InterfaceAddress, IpAddr)>> {
     Ok(getifaddrs()?.filter_map(|entry| {
         let address = entry.address?;
         let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));

@@ -32,6 +32,8 @@ pub enum Query {
     Check(Arc<CheckSpec>),
     /// Is the lost proxy that is listed for your host gone? End it if it is not.
     Predecessor(Arc<BTreeMap<HostId, ProxyProcesses>>),
+    /// What are your addresses, and on which port may rank 0 listen?
+    Network(super::NetworkQuery),
 }
 
 /// One host's answer to a [`Query`].
@@ -45,6 +47,8 @@ pub enum QueryAnswer {
     Check(CheckResults),
     /// The lost proxy is gone. A host that cannot tell sends no answer.
     Predecessor,
+    /// The host's addresses, and rank 0's port.
+    Network(super::HostNetwork),
 }
 
 /// What comes up the tree for a query.

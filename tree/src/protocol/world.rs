@@ -46,6 +46,8 @@ pub struct WorldSpec {
     pub pmi_port: bool,
     /// Whether ranks get other launchers' variables for rank and size.
     pub rank_aliases: bool,
+    /// Where the ranks of a PyTorch or JAX job meet.
+    pub rendezvous: Option<super::Rendezvous>,
     /// How ranks are bound.
     pub pinning: rankrun_pinning::BindRequest,
     /// The cores and GPUs that the world holds on each host that it shares with other worlds.

@@ -11,7 +11,7 @@ use super::mca::{Parameter, Source};
 use super::mca_files::ParameterFiles;
 use super::values;
 use super::values::{ASSIGNMENT, Assignment, Variables, split_at_equals};
-use crate::{Inherit, Job};
+use crate::{Framework, Inherit, Job};
 
 /// The parameter behind `--stream-buffering`, in Open MPI 4 and in Open MPI 5.
 const STREAM_BUFFERING: [&str; 2] = [
@@ -56,6 +56,12 @@ pub(super) struct Flags {
     /// Do not set other launchers' names for rank and size, such as OMPI_COMM_WORLD_RANK
     #[arg(long)]
     no_rank_aliases: bool,
+    /// Give ranks torchrun's variables, and end the job when a rank fails
+    #[arg(long)]
+    torch: bool,
+    /// Give ranks what a bare jax.distributed.initialize() reads, and end the job when a rank fails
+    #[arg(long, conflicts_with = "torch")]
+    jax: bool,
     /// Serve PMI on a loopback port, for wrappers that close inherited descriptors
     #[arg(long)]
     pmi_port: bool,
@@ -80,6 +86,11 @@ pub(super) fn inherit(all: bool, list: &[OsString], none: bool) -> Option<Inheri
 }
 
 impl Flags {
+    /// Whether rank 0 will listen on a port.
+    pub(super) fn has_framework(&self) -> bool {
+        self.torch || self.jax
+    }
+
     /// The variables that these flags set. Of two with one name, the later wins.
     pub(super) fn assigned(
         &self,
@@ -162,6 +173,11 @@ impl Flags {
         }
         for directory in self.gpath.iter().flat_map(std::env::split_paths) {
             job.search(directory);
+        }
+        if self.torch {
+            job.framework(Framework::Torch);
+        } else if self.jax {
+            job.framework(Framework::Jax);
         }
         job.rank_aliases(!self.no_rank_aliases)
             .pmi_port(self.pmi_port);

@@ -83,10 +83,10 @@ pub(super) struct Flags {
     /// Send rankrun to hosts that lack this build of it
     #[arg(long)]
     send_proxy: bool,
-    /// The interface to which hosts connect back, under PBS, Slurm and LSF [default: all at once]
+    /// The interface to which hosts connect back, under PBS, Slurm and LSF [default: all at once]; also rank 0's, with --torch or --jax
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
-    /// The ports to which they may connect back
+    /// The ports to which they may connect back, and rank 0's with --torch or --jax
     #[arg(long, value_name = "LOW:HIGH")]
     port_range: Option<PortRange>,
     /// How many hosts each host starts [default: 32]
@@ -268,6 +268,7 @@ impl LauncherChoice {
 impl Flags {
     pub(super) fn launcher(
         self,
+        has_framework: bool,
         variables: &Variables,
         notices: &mut Vec<String>,
     ) -> Result<Launcher, UsageError> {
@@ -315,7 +316,7 @@ impl Flags {
             ("-iface", self.iface.is_some()),
             ("--port-range", self.port_range.is_some()),
         ] {
-            if is_given && !connects_back {
+            if is_given && !connects_back && !has_framework {
                 notices.push(format!(
                     "{flag} has no effect: only under PBS, Slurm and LSF does rankrun open a port"
                 ));

@@ -269,6 +269,7 @@ fn resolve(
         job.env(name, value);
     }
     environment.apply(&mut job);
+    let has_framework = environment.has_framework();
     environment
         .limits
         .apply(&mut job, &variables, &mut notices)?;
@@ -278,11 +279,8 @@ fn resolve(
         &mut notices,
     )?;
     endings.apply(&mut job, &variables)?;
-    job.launcher(
-        table
-            .read::<launch::Flags>(Group::Launch, words)?
-            .launcher(&variables, &mut notices)?,
-    );
+    let launch: launch::Flags = table.read(Group::Launch, words)?;
+    job.launcher(launch.launcher(has_framework, &variables, &mut notices)?);
 
     let diagnosis: diagnosis::Flags = table.read(Group::Diagnosis, words)?;
     diagnosis.apply(&mut job, &variables)?;

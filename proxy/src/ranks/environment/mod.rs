@@ -10,11 +10,11 @@
 //! | 4 | the caller's that pass the filter | the launcher | filter |
 //! | 5 | the scheduler's for this host | [`scheduler`] | filter |
 //! | 6 | those of an enclosing launch are removed | this file | filter |
-//! | 7 | `-genv`, `-x`, `--mca` | the launcher | filter |
+//! | 7 | `MASTER_ADDR` and the like, then `-genv`, `-x`, `--mca` | [`framework`], the launcher | filter |
 //! | 8 | `-env` | the launcher | program |
-//! | 9 | MPI library settings, only where still unset | PMIx | filter |
+//! | 9 | library settings, only where still unset | PMIx, [`framework`] | filter |
 //! | 10 | the servers' addresses, and the world's mark | PMIx, PMI, clean-up | filter |
-//! | 11 | rank, size, local rank | [`identity`] | rank |
+//! | 11 | rank, size, local rank | [`identity`], [`framework`] | rank |
 //! | 12 | GPU lists and thread settings | the pinning plan | rank |
 //!
 //! A *filter* is one of [`WorldSpec::environments`]; most worlds have one. The large part of the
@@ -24,6 +24,7 @@
 //! Steps 1 to 8 ([`UserEnvironments`]) are ready first, because pinning and the search for a
 //! program read them. [`RankEnvironments`] adds the rest.
 
+mod framework;
 mod identity;
 mod scheduler;
 
@@ -74,7 +75,8 @@ pub(crate) struct UserEnvironments {
 
 impl UserEnvironments {
     pub(crate) fn new(spec: Arc<WorldSpec>, on_launchers_host: bool) -> Self {
-        let merge = |layers| merge_layers(layers, on_launchers_host);
+        let of_framework = framework::of_world(&spec);
+        let merge = |layers| merge_layers(layers, &of_framework, on_launchers_host);
         let by_filter = spec.environments.iter().map(merge).collect();
         Self { spec, by_filter }
     }
@@ -92,7 +94,11 @@ impl UserEnvironments {
 }
 
 /// Steps 1 to 7.
-fn merge_layers(layers: &Environment, on_launchers_host: bool) -> VariableMap {
+fn merge_layers(
+    layers: &Environment,
+    of_framework: &Variables,
+    on_launchers_host: bool,
+) -> VariableMap {
     // 1. Unbuffered output.
     let mut variables =
         VariableMap::from(UNBUFFERED.map(|(name, value)| (name.into(), value.into())));
@@ -116,7 +122,8 @@ fn merge_layers(layers: &Environment, on_launchers_host: bool) -> VariableMap {
     }
     // 6. Nothing of an enclosing launch.
     variables.retain(|name, _| !Patterns::any_match(&OUTER_LAUNCH, name));
-    // 7. Those that the user set for the whole job.
+    // 7. The framework's, and those that the user set for the whole job.
+    variables.extend(of_framework.iter().cloned());
     variables.extend(layers.assigned.iter().cloned());
     variables
 }
@@ -180,7 +187,9 @@ impl RankEnvironments {
         plan: &HostPlan,
     ) -> Self {
         let spec = user.spec.clone();
-        let defaults: BTreeMap<_, _> = services.defaults.iter().map(as_os_strs).collect();
+        let of_framework = framework::defaults(&spec, plan);
+        let defaults = services.defaults.iter().chain(&of_framework);
+        let defaults: BTreeMap<_, _> = defaults.map(as_os_strs).collect();
         let mut required: BTreeMap<_, _> = services.pmix.iter().map(as_os_strs).collect();
         required.extend(services.pmi.iter().map(as_os_strs));
         required.insert(JOB_VARIABLE.as_ref(), services.mark.as_ref());
@@ -254,6 +263,7 @@ fn rank_variables<'a>(
 ) -> Vec<(&'a str, String)> {
     // 11. The rank's identity.
     let mut variables: Vec<(&str, _)> = identity::variables(spec, local_ranks, index);
+    variables.extend(framework::of_rank(spec, local_ranks, plan, index));
     // 12. The pinning plan's.
     let planned = plan.ranks.get(index).into_iter().flat_map(|rank| &rank.env);
     variables.extend(planned.map(|(name, value)| (name.as_str(), value.clone())));

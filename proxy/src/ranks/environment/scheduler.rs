@@ -88,7 +88,7 @@ pub(crate) fn require_gpu_grant(
     let is_unknown = request
         .gpus
         .as_ref()
-        .is_some_and(|gpus| gpus.granted.is_none())
+        .is_some_and(|gpus| gpus.granted.is_none() && !gpus.optional)
         && environment.has_gpu_grant
         && variables().is_none()
         && GPU_LISTS.iter().all(|name| environment.get(name).is_none());

@@ -49,7 +49,8 @@ pub(super) struct Flags {
     #[arg(long)]
     use_hwthread_cpus: bool,
     /// Take each rank's host and cores from lines such as `rank 0=a slot=2-3`
-    #[arg(long, alias = "rf", value_name = "FILE")]
+    // RADICAL-Pilot drops its tasks' cores unless `--help` has the word `-rf`.
+    #[arg(long, visible_alias = "rf", value_name = "FILE")]
     rankfile: Option<PathBuf>,
     /// Bind by none, depth, thread, core, numa, socket, list:0-3:4-7 or mask:0xf,0xf0
     #[arg(long, alias = "cpu_bind", value_name = "HOW")]

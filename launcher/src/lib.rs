@@ -79,7 +79,7 @@ pub use self::pool::{Pool, PoolBuilder};
 pub use self::report::check::{Check, HostCheck};
 pub use self::report::event::{Event, Notice, RankExit};
 pub use self::report::outcome::{BAD_USAGE, Failure, Outcome};
-pub use self::report::survey::{RankStatus, Stall, StallReason, Summary, Survey};
+pub use self::report::survey::{RankStatus, Stall, StallReason, StartupTimes, Summary, Survey};
 pub use self::run::control::MAX_FENCE_BYTES;
 pub use self::run::handle::{Captured, Controller, RunningJob};
 pub use self::stdio::{Input, InputRanks, Output, Sink, escape_pattern};

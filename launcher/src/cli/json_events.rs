@@ -199,7 +199,7 @@ impl JsonEvents {
             Event::Exited(ref exit) => Body::Exited(self.rank(exit)),
             Event::Stalled(ref stall) => Body::Stalled {
                 message: stall.to_string(),
-                ending: matches!(stall.reason, StallReason::Ending(_)),
+                ending: !matches!(stall.reason, StallReason::StartUp { .. }),
                 ranks: stall.suspects().map(suspect).collect(),
                 withheld: &stall.withheld,
             },
@@ -349,6 +349,7 @@ fn cause(failure: &Failure) -> Cause<'_> {
         ),
         Failure::Signalled { host, .. } => ("signalled", host.as_slice(), &[]),
         Failure::TimeLimit(_) => ("time_limit", &[], &[]),
+        Failure::IdleTimeout(_) => ("idle_timeout", &[], &[]),
         Failure::Cancelled => ("cancelled", &[], &[]),
         Failure::BrokenPipe(_) => ("broken_pipe", &[], &[]),
         _ => ("other", &[], &[]),

@@ -53,6 +53,8 @@ pub struct Job {
     pub(crate) events_file: Option<crate::Sink>,
     pub(crate) grace: Duration,
     pub(crate) time_limit: Option<Duration>,
+    pub(crate) idle_timeout: Option<Duration>,
+    pub(crate) stacks: bool,
     pub(crate) stall_timeout: Option<Duration>,
     pub(crate) skip_bad_hosts: bool,
     pub(crate) health_command: Option<String>,
@@ -96,6 +98,8 @@ impl From<Program> for Job {
             events_file: None,
             grace: Duration::from_secs(60),
             time_limit: None,
+            idle_timeout: None,
+            stacks: false,
             stall_timeout: Some(Duration::from_secs(30)),
             skip_bad_hosts: false,
             health_command: None,
@@ -291,6 +295,20 @@ impl Job {
     /// Ends the job after this long. Time spent stopped does not count.
     pub fn time_limit(&mut self, limit: Duration) -> &mut Self {
         self.time_limit = Some(limit);
+        self
+    }
+
+    /// Ends the job as hung once no rank has written to standard output or error for this long,
+    /// wherever those go. Time spent stopped or behind a slow reader does not count.
+    pub fn idle_timeout(&mut self, timeout: Duration) -> &mut Self {
+        self.idle_timeout = Some(timeout);
+        self
+    }
+
+    /// Whether the ranks' stacks are [reported](crate::StallReason::Stacks) when the time limit, the
+    /// idle timeout or SIGTERM ends the job. The ranks keep their whole grace period.
+    pub fn stacks(&mut self, stacks: bool) -> &mut Self {
+        self.stacks = stacks;
         self
     }
 

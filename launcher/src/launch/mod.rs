@@ -43,6 +43,8 @@ pub(crate) struct Launch {
     pub(crate) commands: Commands,
     pub(crate) events: UnboundedSender<Event>,
     pub(crate) clock: Clock,
+    /// How long the steps before the start of the ranks have taken.
+    pub(crate) startup: crate::StartupTimes,
     /// The id of the launcher's own host, once the launch has reached it.
     pub(crate) local_host: Option<HostId>,
     /// The job's time limit while it is being enforced, which is not during a wait for slots.
@@ -74,6 +76,7 @@ impl Launch {
             commands,
             events,
             clock: Clock::default(),
+            startup: Default::default(),
             local_host: None,
             bad_hosts: Vec::new(),
             shares: Vec::new(),

@@ -132,6 +132,7 @@ impl Launch {
         let mut spec = self.describe(&prepared.placement, &prepared.ids)?;
         spec.stdio.line_buffer = self.job.line_buffer;
         spec.stdio.raw = self.job.raw_output;
+        spec.stdio.idle_timeout = self.job.idle_timeout;
         match parent {
             None => {
                 spec.shares = self.shares.clone();

@@ -30,6 +30,7 @@ impl Launch {
         wanted: &[bool],
         purpose: Purpose,
     ) -> Result<Answers<HostId>, Failures> {
+        let began = tokio::time::Instant::now();
         let mut is_local = local_hosts(&self.job, hosts);
         self.session.override_local(hosts, &mut is_local);
         let wanted: Vec<_> = (0..hosts.len()).filter(|&index| wanted[index]).collect();
@@ -78,6 +79,7 @@ impl Launch {
                 Purpose::DryRun => None,
             };
             if waiting.is_empty() {
+                self.startup.reaching += began.elapsed();
                 break;
             }
             let next = self.receive(give_up.or(Some(progress_due))).await;

@@ -11,6 +11,7 @@ pub(crate) mod handle;
 #[cfg(test)]
 mod simulation;
 mod spawning;
+mod startup;
 mod supervise;
 
 use std::time::Instant;

@@ -16,6 +16,7 @@ use super::control::{Control, ControlAction, ControlRules, Recipient};
 use super::delivery::Delivery;
 use super::dynamic::RequestBroker;
 use super::spawning::{SpawnProgress, Spawns};
+use super::startup::StartupTimer;
 use crate::launch::inbox::{Progress, Wakeup};
 use crate::launch::{Launch, RankCommand};
 use crate::placement::Placement;
@@ -29,6 +30,7 @@ struct Supervisor {
     delivery: Delivery,
     broker: RequestBroker,
     spawns: Spawns,
+    startup: StartupTimer,
     feed: Option<StdinReader>,
     /// Whoever waits for the ranks to stop, and until when.
     stopping: Option<(mpsc::Sender<()>, Duration)>,
@@ -48,11 +50,14 @@ pub(super) async fn run(
     let control = Control::new(ControlRules {
         grace: job.grace,
         time_limit: job.time_limit,
+        idle_timeout: job.idle_timeout,
+        stacks: job.stacks,
         abort_on_failure: job.abort_on_failure,
         stall_timeout: job.stall_timeout,
         withheld: crate::job::environment::withheld(job, &spec),
     });
     let mut supervisor = Supervisor {
+        startup: StartupTimer::start(launch.startup),
         launch,
         control,
         delivery,
@@ -68,7 +73,8 @@ pub(super) async fn run(
         supervisor.handle_session(message);
     }
     supervisor.serve().await;
-    let (last_events, outcome) = supervisor.control.finish();
+    let (last_events, mut outcome) = supervisor.control.finish();
+    outcome.startup = supervisor.startup.times;
     for event in last_events {
         let _ = supervisor.launch.events.send(event);
     }
@@ -161,6 +167,7 @@ impl Supervisor {
                 worlds.next_number(),
             )?,
         }
+        self.control.restart_idle_timeout(self.launch.clock.now());
         Ok(self.control.start_world(spec))
     }
 
@@ -355,6 +362,9 @@ impl Supervisor {
     }
 
     fn handle_report(&mut self, world: u32, report: Report, now: Duration) {
+        if world == 0 {
+            self.startup.observe(&report);
+        }
         match report {
             Report::Output {
                 rank,

@@ -84,6 +84,8 @@ pub(super) struct Outputs<P: OutputPipe> {
     /// The size of the caller's terminal, if it has changed since the world started.
     resized: Option<(u16, u16)>,
     draining: bool,
+    /// Set by every read that gives bytes, and cleared by the idle timer.
+    pub(super) has_read: bool,
 }
 
 impl<P: OutputPipe> Outputs<P> {
@@ -116,6 +118,7 @@ impl<P: OutputPipe> Outputs<P> {
             prompts_due: None,
             resized: None,
             draining: false,
+            has_read: false,
             spec,
             reporter,
         })
@@ -199,6 +202,11 @@ impl<P: OutputPipe> Outputs<P> {
 
     pub(super) fn refund(&mut self, stream: Stream, amount: u32) {
         self.channels[stream as usize].credit.refund(amount);
+    }
+
+    /// Whether a stream is not being read, because its reader is behind.
+    pub(super) fn awaits_reader(&self) -> bool {
+        (self.channels.iter()).any(|channel| !channel.credit.available())
     }
 
     pub(super) async fn ready(&mut self) -> OutputEvent {
@@ -300,6 +308,7 @@ impl<P: OutputPipe> Outputs<P> {
                 .send(Report::FailureHint(self.reporter.host, pipe.rank, hint));
         }
         pipe.total += bytes.len();
+        self.has_read |= !bytes.is_empty();
         if bytes.len() >= DEFAULT_PIPE_SIZE && !pipe.is_large && self.large_pipes < LARGE_PIPES {
             (pipe.is_large, self.large_pipes) = (true, self.large_pipes + 1);
             pipe.reader.set_capacity(LARGE_PIPE_SIZE);
@@ -351,11 +360,9 @@ impl<P: OutputPipe> Outputs<P> {
 
     /// Adds whole lines to a rank's standard error, as if it had written them.
     pub(super) fn insert(&mut self, index: usize, rank: u32, text: &[u8]) {
-        if self.spec.outputs[Stream::Stderr as usize] != OutputSpec::Null {
-            let (label, mut lines) = (self.label(rank, Stream::Stderr), Lines::default());
-            let out = [lines.push(text, &label), lines.finish(&label)].concat();
-            self.send(Stream::Stderr, index, rank, &label, out);
-        }
+        let (label, mut lines) = (self.label(rank, Stream::Stderr), Lines::default());
+        let out = [lines.push(text, &label), lines.finish(&label)].concat();
+        self.send(Stream::Stderr, index, rank, &label, out);
     }
 
     fn label(&self, rank: u32, stream: Stream) -> Vec<u8> {
@@ -364,7 +371,7 @@ impl<P: OutputPipe> Outputs<P> {
     }
 
     fn send(&mut self, stream: Stream, index: usize, rank: u32, label: &[u8], bytes: Vec<u8>) {
-        if bytes.is_empty() {
+        if bytes.is_empty() || self.spec.outputs[stream as usize] == OutputSpec::Null {
             return;
         }
         let channel = &mut self.channels[stream as usize];

@@ -63,7 +63,7 @@ fn open_input(spec: &WorldSpec, rank: u32) -> io::Result<(Option<OwnedFd>, Optio
 fn open_output(spec: &WorldSpec, stream: Stream) -> io::Result<Option<(OwnedFd, OwnedFd)>> {
     let line_buffer = spec.stdio.line_buffer && stream == Stream::Stdout;
     let size = match spec.outputs[stream as usize] {
-        OutputSpec::Null => return Ok(None),
+        OutputSpec::Null if spec.stdio.idle_timeout.is_none() => return Ok(None),
         OutputSpec::Terminal { rows, columns } => Some((rows, columns)),
         _ => line_buffer.then_some((0, 0)),
     };

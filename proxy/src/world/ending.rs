@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 use rankrun_process::orphans::KILL_TIMEOUT;
 use rankrun_tree::protocol::{Ending, HostError, Report, WaitFor};
 use tokio::time::Instant;
@@ -18,6 +19,8 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub(super) struct Teardown {
     /// The launcher's latest [`Order::End`](rankrun_tree::protocol::Order::End).
     ending: Option<Ending>,
+    /// The latest signal that asks the ranks to end, and whether a scheduler has sent it to them.
+    termination: Option<(Signal, bool)>,
     /// When [`World::poll_processes`] is due.
     pub(super) next_poll: Option<Instant>,
     poll_interval: Duration,
@@ -29,6 +32,7 @@ impl Default for Teardown {
     fn default() -> Self {
         Self {
             ending: None,
+            termination: None,
             next_poll: None,
             poll_interval: MIN_POLL_INTERVAL,
             kill_deadline: None,
@@ -41,13 +45,30 @@ impl<R: Ranks> World<R> {
     pub(super) fn terminate(&mut self, signal: Signal) {
         self.ranks.cancel_start(signal);
         self.standing_signal = Some(signal);
-        if !self.witness.take(signal as i32) {
-            self.signal_ranks(signal);
+        let is_delivered = self.witness.take(signal as i32);
+        self.teardown.termination = Some((signal, is_delivered));
+        let is_due = |pid: &Pid| signal == Signal::SIGKILL || !self.monitor.is_tracing(*pid);
+        self.send_termination(&Vec::from_iter(self.local_ranks.pids().filter(is_due)));
+    }
+
+    /// Sends the ranks whose stacks were taken the signal that [`Self::terminate`] held back.
+    pub(super) fn end_tracing(&mut self) {
+        let traced = self.monitor.end_tracing();
+        let pids = self.local_ranks.pids().filter(|pid| traced.contains(pid));
+        self.send_termination(&Vec::from_iter(pids));
+    }
+
+    fn send_termination(&mut self, pids: &[Pid]) {
+        let Some((signal, is_delivered)) = self.teardown.termination else {
+            return;
+        };
+        if !is_delivered {
+            pids.iter().for_each(|&pid| self.ranks.signal(pid, signal));
         }
         if signal != Signal::SIGKILL {
-            self.ranks.note_signalled(self.local_ranks.pids());
+            self.ranks.note_signalled(pids.iter().copied());
             // A stopped rank cannot handle the signal until it is continued.
-            self.signal_ranks(Signal::SIGCONT);
+            (pids.iter()).for_each(|&pid| self.ranks.signal(pid, Signal::SIGCONT));
         }
     }
 

@@ -36,7 +36,7 @@ pub(crate) use self::processes::Processes;
 use self::rank_events::Startup;
 pub use self::ranks::{Ranks, Setup};
 pub use self::table::Worlds;
-use crate::diagnose::monitor::RankMonitor;
+use crate::diagnose::monitor::{IdleTimer, RankMonitor};
 use crate::output::Outputs;
 use crate::pmix::{PmixService, PmixWorld};
 use crate::ranks::local_ranks::LocalRanks;
@@ -110,6 +110,7 @@ struct World<R: Ranks> {
     /// For PMI and PMIx, whether the launcher has been told that ranks here use it.
     announced: [bool; 2],
     monitor: RankMonitor,
+    idle: IdleTimer,
     /// Background tasks, which are aborted when the world ends.
     tasks: JoinSet<()>,
 
@@ -136,6 +137,7 @@ impl<R: Ranks> World<R> {
             rank: rank.number,
             appnum: rank.program,
         });
+        let idle = IdleTimer::new(reporter.clone(), spec.stdio.idle_timeout);
         let (events, rank_events) = unbounded_channel();
         let ranks = start_ranks(Setup {
             server: Server::new(spec.world.clone(), clients.collect()),
@@ -162,6 +164,7 @@ impl<R: Ranks> World<R> {
             pmix,
             announced: [false; 2],
             monitor: RankMonitor::new(reporter.clone(), R::ARE_PROCESSES),
+            idle,
             tasks: JoinSet::new(),
             teardown: Teardown::default(),
             _cpu_claim: prepared.cpu_claim,
@@ -191,6 +194,7 @@ impl<R: Ranks> World<R> {
                 Some(event) = pmix_event => (self.handle_pmix_event(event), false),
                 ready = self.outputs.ready() => (self.outputs.serve(ready), true),
                 () = self.monitor.sample_due() => (self.sample_ranks(), false),
+                () = clock::at(self.idle.next_tick) => (self.count_idle_time(), false),
                 () = clock::at(self.teardown.next_poll) => (self.poll_processes(), false),
             };
             self.forward_pmi_events();

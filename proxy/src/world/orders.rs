@@ -12,6 +12,7 @@ impl<R: Ranks> World<R> {
             Order::Credit(stream, amount) => self.outputs.refund(stream, amount),
             Order::LimitDrain => self.outputs.limit_drain(),
             Order::Survey(id, depth) => self.survey(id, depth),
+            Order::EndTracing => self.end_tracing(),
             Order::Stdin(bytes) => _ = self.stdin.send(stdin::Piece::Data(bytes)),
             Order::StdinError(error) => _ = self.stdin.send(stdin::Piece::Error(error)),
             Order::Resize(rows, columns) => self.outputs.resize(rows, columns),

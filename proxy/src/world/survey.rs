@@ -30,6 +30,13 @@ impl<R: Ranks> World<R> {
         Ok(())
     }
 
+    pub(super) fn count_idle_time(&mut self) -> Result<(), HostError> {
+        let is_held = self.standing_signal.is_some() || self.outputs.awaits_reader();
+        let has_written = std::mem::take(&mut self.outputs.has_read);
+        self.idle.tick(has_written, is_held);
+        Ok(())
+    }
+
     /// Reports what is known of an exit that rankrun did not cause. `rank` still has its pid.
     pub(super) fn explain_exit(&mut self, rank: RankProcess, status: Status) {
         if rank.pid.is_some() && self.standing_signal.is_none() {

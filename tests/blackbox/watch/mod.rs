@@ -1,6 +1,7 @@
 //! What rankrun says of a job that is stuck or running: stalls, `--status`, `--stacks`, `--summary`.
 
 mod endings;
+mod hangs;
 mod stalls;
 mod status;
 

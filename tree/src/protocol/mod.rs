@@ -223,6 +223,8 @@ pub enum Order {
     Resize(u16, u16),
     /// Asks what the ranks are doing. Answered with a [`Report::Survey`] of this number.
     Survey(u32, Depth),
+    /// Ends a survey of [`Depth::FinalStacks`], and sends the signals that waited for it.
+    EndTracing,
     /// Returns this much output credit; see [`flow_control`](crate::flow_control).
     Credit(Stream, u32),
     /// The launcher's answer to a rank's request, or its fetch of a rank's data.

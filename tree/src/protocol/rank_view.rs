@@ -110,7 +110,7 @@ pub enum StackError {
     /// The host has no debugger.
     #[error("install eu-stack (elfutils) or gdb on the host")]
     NoDebugger,
-    /// The debugger could not be started, or timed out.
+    /// The debugger could not be started.
     #[error("{debugger} {error}")]
     NotRun {
         /// The debugger's name.
@@ -118,6 +118,12 @@ pub enum StackError {
         /// What happened.
         error: String,
     },
+    /// The time for reading stacks ran out.
+    #[error("the debugger did not finish in time")]
+    TimedOut,
+    /// The rank was not paused, so that it keeps all its time to checkpoint.
+    #[error("a rank that handles SIGTERM is not paused before the end of its grace period")]
+    HandlesSignal,
     /// The kernel lets the proxy trace only the process that it started.
     #[error(
         "kernel.yama.ptrace_scope is 1, which lets rankrun trace only the process that it \

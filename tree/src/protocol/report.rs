@@ -70,6 +70,9 @@ pub enum Report {
     Survey(HostId, super::HostSurvey),
     /// What a rank that has just failed was doing at its last sample.
     LastSeen(HostId, Box<super::RankView>),
+    /// Whether this host's ranks have written nothing for the idle timeout. It is sent when the world
+    /// opens, and at each change.
+    Idle(HostId, bool),
     /// The ranks are stopped.
     Stopped,
     /// No rank runs any more, and none will start.

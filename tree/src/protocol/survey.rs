@@ -1,5 +1,7 @@
 //! The survey of a world: each host's samples of what its ranks are doing.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::RankView;
@@ -13,6 +15,18 @@ pub enum Depth {
     Sample,
     /// A sample, and each rank's stack.
     Stacks,
+    /// The stacks of ranks that are about to be ended. A rank that is paused for this gets the signal
+    /// of [`Order::Terminate`](super::Order::Terminate) only at
+    /// [`Order::EndTracing`](super::Order::EndTracing).
+    FinalStacks {
+        /// Whether the ranks that handle SIGTERM must not be paused.
+        spares_handlers: bool,
+    },
+}
+
+impl Depth {
+    /// How long a host may take for [`FinalStacks`](Self::FinalStacks).
+    pub const FINAL_STACKS_TIME: Duration = Duration::from_secs(10);
 }
 
 /// One host's answer to [`Order::Survey`](super::Order::Survey).

@@ -69,6 +69,8 @@ pub struct StdioOptions {
     pub line_buffer: bool,
     /// Whether a partial line is sent at once.
     pub raw: bool,
+    /// How long the ranks may write nothing. With this set, a discarded stream is read too.
+    pub idle_timeout: Option<Duration>,
     /// Whether the caller's standard input is a directory, so that every read of it fails.
     pub stdin_is_directory: bool,
     /// Whether output goes to files. A host then looks for its programs before it reports that it

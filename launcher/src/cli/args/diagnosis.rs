@@ -18,10 +18,10 @@ pub(super) struct Flags {
     /// Show the ranks of your jobs launched from this host; process ids after it choose some
     #[arg(long)]
     status: bool,
-    /// As --status, with each rank's stack, from eu-stack or gdb
-    #[arg(long)]
+    /// Report the ranks' stacks when a timeout or SIGTERM ends the job; with no program, as --status with stacks
+    #[arg(long, visible_alias = "get-stack-traces")]
     stacks: bool,
-    /// Print wall time, CPU time, peak memory and imbalance at the end
+    /// Print wall time, start-up, CPU time, peak memory and imbalance at the end
     #[arg(long)]
     pub(super) summary: bool,
     /// Name the missing ranks once start-up has stalled this long; 0 is never [default: 30]
@@ -47,7 +47,7 @@ pub struct StatusRequest {
 }
 
 impl Flags {
-    /// The request of `--status` or `--stacks`, if either was given. `flags` is the number of flags
+    /// The request of `--status` or `--stacks`, unless the latter is a flag of a job. `flags` is the number of flags
     /// outside `sections`.
     pub(super) fn status(
         &self,
@@ -66,8 +66,9 @@ impl Flags {
                 pids,
                 stacks: self.stacks,
             })),
+            None if !self.status => Ok(None),
             None => Err(UsageError(
-                "--status and --stacks look at jobs that already run, and take only their launchers' process ids".into(),
+                "--status looks at jobs that already run, and takes only their launchers' process ids".into(),
             )),
         }
     }
@@ -110,7 +111,7 @@ impl Flags {
                 "--health-command needs --check or --skip-bad-hosts".into(),
             ));
         }
-        job.skip_bad_hosts(self.skip_bad_hosts);
+        job.skip_bad_hosts(self.skip_bad_hosts).stacks(self.stacks);
         Ok(())
     }
 }

@@ -30,6 +30,9 @@ pub(super) struct Flags {
     /// End the job after this long, with status 124; 0 is no limit
     #[arg(long, value_name = "SECONDS", value_parser = time_limit)]
     timeout: Option<Duration>,
+    /// End the job as hung, with status 124, once no rank has written for this long; 0 is never
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
+    idle_timeout: Option<Duration>,
     /// How long ranks get to end after a signal [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     grace: Option<Duration>,
@@ -55,6 +58,9 @@ impl Flags {
     pub(super) fn apply(self, job: &mut Job, variables: &Variables) -> Result<(), UsageError> {
         if let Some(limit) = self.time_limit(variables)? {
             job.time_limit(limit);
+        }
+        if let Some(timeout) = self.idle_timeout.filter(|timeout| !timeout.is_zero()) {
+            job.idle_timeout(timeout);
         }
         if let Some(grace) = variables.flag_or(self.grace, GRACE_PERIODS, values::seconds)? {
             job.grace(grace);

@@ -68,7 +68,7 @@ const NOTICED: &[(&str, &str)] = &[
     ),
     ("umask=", "ranks get your umask"),
     (
-        "arch= configuration= continuous enable-recovery file= forward-signals= get-stack-traces \
+        "arch= configuration= continuous enable-recovery file= forward-signals= \
          gpu-support= ilp64 index-argv-by-rank initial-errhandler= max-restarts= \
          memory-alloc-kinds= nameserver= ompi-server= output-proctable print-all-exitcodes profile \
          prot pset= report-child-jobs-separately report-pid= report-uri= runtime-options= \

@@ -25,6 +25,8 @@ pub struct Outcome {
     pub exits: Vec<RankExit>,
     /// From the start of the launch to its end.
     pub wall_time: Duration,
+    /// Where its start-up went. All zero if no rank was ordered to start.
+    pub startup: crate::StartupTimes,
 }
 
 impl Outcome {
@@ -127,6 +129,8 @@ pub enum Failure {
     },
     /// The job ran past this time limit.
     TimeLimit(Duration),
+    /// No rank wrote anything for this [idle timeout](crate::Job::idle_timeout).
+    IdleTimeout(Duration),
     /// The job's owner killed it.
     Cancelled,
     /// The reader of this output stream has gone, as `head` does when it has read enough.
@@ -171,7 +175,7 @@ impl Failure {
             Self::Aborted { code, .. } => (*code as u8).max(1),
             Self::Signalled { signal, .. } => killed_by(*signal),
             Self::MixedLibraries { .. } => 1,
-            Self::TimeLimit(_) => 124,
+            Self::TimeLimit(_) | Self::IdleTimeout(_) => 124,
             Self::Cancelled => killed_by(libc::SIGKILL),
             Self::BrokenPipe(_) => killed_by(libc::SIGPIPE),
         }

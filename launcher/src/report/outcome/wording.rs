@@ -131,6 +131,11 @@ impl Display for Failure {
                 "ending the job at its time limit of {} s",
                 limit.as_secs_f64()
             ),
+            Self::IdleTimeout(timeout) => write!(
+                f,
+                "the job is hung: no rank has written for its idle timeout of {} s",
+                timeout.as_secs_f64()
+            ),
             Self::MixedLibraries { pmi, pmix } => write!(
                 f,
                 "rank {pmix} has loaded Open MPI and rank {pmi} a library of MPICH's family; all ranks need the same MPI"

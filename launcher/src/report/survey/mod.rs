@@ -12,7 +12,7 @@ use std::time::Duration;
 use rankrun_tree::protocol::{Activity, Phase, RankView};
 
 pub use self::stall::{Stall, StallReason};
-pub use self::summary::Summary;
+pub use self::summary::{StartupTimes, Summary};
 use crate::hosts::fold;
 use crate::report::outcome::name_ranks;
 

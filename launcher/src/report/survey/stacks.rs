@@ -3,13 +3,22 @@
 //! At each branch the smallest group comes last, so the text ends with the outlier.
 
 use std::cmp::Reverse;
-use std::fmt::{self, Formatter};
+use std::fmt::{self, Display, Formatter};
 
 use rankrun_tree::protocol::StackFrame;
 
 use super::{RankGroup, RankStatus};
 
-pub(super) fn write(f: &mut Formatter<'_>, ranks: &[RankStatus]) -> fmt::Result {
+/// Displays the tree of each world after an empty line, and then why the other ranks have no stack.
+pub(super) struct Stacks<'a>(pub(super) &'a [RankStatus]);
+
+impl Display for Stacks<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write(f, self.0)
+    }
+}
+
+fn write(f: &mut Formatter<'_>, ranks: &[RankStatus]) -> fmt::Result {
     let traced = ranks.iter().filter(|rank| !frames(rank).is_empty());
     for world in RankGroup::by(traced, |_| ()) {
         writeln!(f)?;

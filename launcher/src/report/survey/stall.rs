@@ -1,4 +1,4 @@
-//! The report on a job whose start-up has stalled, or that a time limit or SIGTERM is ending.
+//! The report on a job whose start-up has stalled, or that a timeout or SIGTERM is ending.
 
 use std::collections::HashSet;
 use std::fmt::{self, Display, Formatter};
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rankrun_tree::protocol::{Activity, Phase};
 
+use super::stacks::Stacks;
 use super::{RankGroup, RankStatus, Survey, activity_name, phase_name};
 use crate::Failure;
 use crate::hosts::fold;
@@ -39,9 +40,13 @@ pub enum StallReason {
         /// How long the first waiting rank has waited.
         waited: Duration,
     },
-    /// The time limit or a SIGTERM is ending the job. The failure is also reported as an
+    /// The time limit, the idle timeout or a SIGTERM is ending the job. The failure is also reported as an
     /// [`Event::Failed`](crate::Event::Failed).
     Ending(Failure),
+    /// The survey has the [stacks](crate::Job::stacks) of a job that is ending. It follows
+    /// [`Ending`](Self::Ending), and comes again for ranks that were in a handler for SIGTERM until the
+    /// end of their grace period.
+    Stacks,
 }
 
 impl Stall {
@@ -66,7 +71,7 @@ impl Stall {
         };
         let is_suspect = move |rank: &&RankStatus| match self.reason {
             StallReason::StartUp { world, .. } => rank.world == world && !waits(rank),
-            StallReason::Ending(_) => true,
+            StallReason::Ending(_) | StallReason::Stacks => true,
         };
         self.survey.ranks.iter().filter(is_suspect)
     }
@@ -83,6 +88,7 @@ impl Display for Stall {
                 )?;
             }
             StallReason::Ending(failure) => write!(f, "{failure}; what its ranks were doing:")?,
+            StallReason::Stacks => return write_stacks(f, &self.survey),
         }
         let mut groups = RankGroup::by(self.suspects(), |rank| {
             let process = &rank.view.process;
@@ -101,9 +107,7 @@ impl Display for Stall {
         {
             write!(f, "\n  and {more} more ranks")?;
         }
-        if !self.survey.silent.is_empty() {
-            write!(f, "\n  {}: no answer", fold(&self.survey.silent))?;
-        }
+        write_silent(f, &self.survey)?;
         if !self.withheld.is_empty() {
             let (listed, more) = self
                 .withheld
@@ -118,6 +122,25 @@ impl Display for Stall {
             }
         }
         Ok(())
+    }
+}
+
+fn write_stacks(f: &mut Formatter<'_>, survey: &Survey) -> fmt::Result {
+    if survey.ranks.is_empty() && survey.silent.is_empty() {
+        return f.write_str("the ranks ended before their stacks could be read");
+    }
+    f.write_str("the ranks' stacks:")?;
+    let tree = Stacks(&survey.ranks).to_string();
+    for line in tree.lines().filter(|line| !line.is_empty()) {
+        write!(f, "\n  {line}")?;
+    }
+    write_silent(f, survey)
+}
+
+fn write_silent(f: &mut Formatter<'_>, survey: &Survey) -> fmt::Result {
+    match survey.silent.is_empty() {
+        true => Ok(()),
+        false => write!(f, "\n  {}: no answer", fold(&survey.silent)),
     }
 }
 

@@ -4,7 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use rankrun_pinning::CpuSet;
 
-use super::{RankGroup, RankStatus, Survey, activity_name, phase_name, stacks};
+use super::stacks::Stacks;
+use super::{RankGroup, RankStatus, Survey, activity_name, phase_name};
 use crate::hosts::fold;
 use crate::report::format::{format_size, write_table};
 
@@ -27,7 +28,7 @@ impl Display for Survey {
         if !self.silent.is_empty() {
             writeln!(f, "no answer from {}", fold(&self.silent))?;
         }
-        stacks::write(f, &self.ranks)
+        Stacks(&self.ranks).fmt(f)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The CPU time and memory that a finished job used, as `--summary` prints them.
+//! The time and memory that a finished job used, as `--summary` prints them.
 
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
@@ -15,6 +15,8 @@ use crate::{Outcome, RankExit};
 pub struct Summary {
     /// From the start of the launch to its end.
     pub wall_time: Duration,
+    /// Where its start-up went.
+    pub startup: StartupTimes,
     /// How many ranks are counted. Those on a lost host are not.
     pub ranks: usize,
     /// User and system time, of all ranks together.
@@ -29,12 +31,44 @@ pub struct Summary {
     pub largest: RankExit,
 }
 
+/// How long the steps of a job's start-up took, as the launcher saw them. It displays as one line.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct StartupTimes {
+    /// Until every host had a proxy. A wait for a pool's slots is not included.
+    pub reaching: Duration,
+    /// Sending files to the hosts. `None` if the job stages none.
+    pub staging: Option<Duration>,
+    /// From the order to start the ranks until the first contacted PMI or PMIx. If none did, until all
+    /// had started.
+    pub loading: Duration,
+    /// From that contact until all ranks had entered the first fence. `None` if they never did.
+    pub first_fence: Option<Duration>,
+}
+
+impl Display for StartupTimes {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let steps = [
+            ("reaching the hosts", Some(self.reaching)),
+            ("staging", self.staging),
+            ("loading", Some(self.loading)),
+            ("from first contact to the first fence", self.first_fence),
+        ];
+        let describe = |(step, time): (_, Option<Duration>)| {
+            Some(format!("{:.3} s {step}", time?.as_secs_f64()))
+        };
+        let steps: Vec<_> = steps.into_iter().filter_map(describe).collect();
+        f.write_str(&steps.join(", "))
+    }
+}
+
 impl Outcome {
     /// The resources that the ranks used. `None` if no rank ran.
     pub fn summary(&self) -> Option<Summary> {
         let exits = || self.exits.iter();
         Some(Summary {
             wall_time: self.wall_time,
+            startup: self.startup,
             ranks: self.exits.len(),
             cpu_time: exits().map(|exit| exit.usage.cpu_time).sum(),
             peak_memory: exits().map(|exit| exit.usage.peak_memory).sum(),
@@ -62,6 +96,7 @@ impl Display for Summary {
         let plural = if self.ranks == 1 { "" } else { "s" };
         writeln!(f, "summary of {} rank{plural}", self.ranks)?;
         writeln!(f, "  wall time    {}", format_duration(self.wall_time))?;
+        writeln!(f, "  start-up     {}", self.startup)?;
         writeln!(
             f,
             "  CPU time     {} in all; from {} to {}",

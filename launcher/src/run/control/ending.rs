@@ -123,9 +123,10 @@ impl Control {
             Stage::Running | Stage::KillPending(_) | Stage::Finishing(_) => {
                 self.watch
                     .handle_ending(&mut self.worlds, &failure, signal, now);
-                self.causes.add(failure, now);
                 self.stage =
                     Stage::Terminating(signal, (now + delay).saturating_add(self.rules.grace));
+                self.trace_before_signal(&failure, now);
+                self.causes.add(failure, now);
                 self.hold_signal(
                     Order::Terminate(signal),
                     super::Recipient::Launcher,
@@ -136,7 +137,8 @@ impl Control {
             }
             // Only output is left. Ending now may lose some, so the launch counts as failed.
             Stage::Killing if self.causes.is_empty() => self.causes.add(failure, now),
-            Stage::Terminating(..) | Stage::Killing => {}
+            Stage::Terminating(..) => self.stop_delaying_handlers(now),
+            Stage::Killing => {}
         }
     }
 

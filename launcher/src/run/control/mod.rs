@@ -7,7 +7,9 @@
 
 mod bindings;
 mod ending;
+mod idle;
 mod signals;
+mod stacks;
 mod watch;
 mod wireup;
 mod worlds;
@@ -30,6 +32,9 @@ use crate::{Event, Failure, Notice, Outcome, RankExit};
 pub(crate) struct ControlRules {
     pub(crate) grace: Duration,
     pub(crate) time_limit: Option<Duration>,
+    pub(crate) idle_timeout: Option<Duration>,
+    /// Whether the ranks' stacks are taken before SIGTERM ends them.
+    pub(crate) stacks: bool,
     pub(crate) abort_on_failure: Option<bool>,
     /// How long a start-up fence may last before it is reported.
     pub(crate) stall_timeout: Option<Duration>,
@@ -83,6 +88,8 @@ pub(crate) struct Control {
     /// Orders to signal the ranks, each with the time at which it is sent.
     held_signals: Vec<signals::HeldSignal>,
     watch: Watch,
+    idle: idle::IdleWatch,
+    tracing: stacks::Tracing,
     actions: VecDeque<ControlAction>,
 }
 
@@ -101,6 +108,8 @@ impl Control {
             has_reported_closed_socket: false,
             hung_files: Vec::new(),
             held_signals: Vec::new(),
+            idle: Default::default(),
+            tracing: Default::default(),
             actions: VecDeque::new(),
         }
     }
@@ -127,6 +136,7 @@ impl Control {
         [stage, self.causes.due(), self.watch.deadline(&self.worlds)]
             .into_iter()
             .flatten()
+            .chain(self.idle_deadline())
             .chain(self.held_signals.iter().map(|held| held.due))
             .min()
     }
@@ -210,6 +220,7 @@ impl Control {
 
     pub(crate) fn handle_time(&mut self, now: Duration) {
         self.watch.handle_time(&mut self.worlds, now);
+        self.proceed_once_traced(now);
         self.release_signals(now);
         let limit = self.rules.time_limit.filter(|&limit| limit <= now);
         match (self.stage, limit) {
@@ -224,7 +235,7 @@ impl Control {
                 );
             }
             (Stage::KillPending(due) | Stage::Terminating(_, due), _) if due <= now => {
-                self.kill(Ending::KILL)
+                self.trace_and_kill(now)
             }
             (Stage::Finishing(due), _) if due <= now => {
                 self.kill(Ending {
@@ -232,7 +243,7 @@ impl Control {
                     ..Ending::KILL
                 });
             }
-            _ => {}
+            _ => self.end_if_idle(now),
         }
         if self.causes.due().is_some_and(|due| due <= now) {
             let failures = self
@@ -247,6 +258,8 @@ impl Control {
 
     pub(crate) fn handle_report(&mut self, number: u32, report: Report, now: Duration) {
         self.watch.observe(&mut self.worlds, number, &report, now);
+        self.observe_activity(number, &report, now);
+        self.proceed_once_traced(now);
         let Some(world) = self.worlds.get_mut(number) else {
             return;
         };

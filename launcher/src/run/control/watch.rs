@@ -25,6 +25,8 @@ enum SurveyPurpose {
     Fence(u32, u32),
     /// The ranks are about to get SIGTERM because of this failure.
     Ending(Failure),
+    /// The launch is ending, and its owner wants the ranks' stacks.
+    Stacks,
 }
 
 /// A survey that waits for hosts to answer.
@@ -37,6 +39,12 @@ struct PendingSurvey {
     has_puts: bool,
 }
 
+impl PendingSurvey {
+    fn is_for_stacks(&self) -> bool {
+        matches!(self.purpose, SurveyPurpose::Stacks)
+    }
+}
+
 /// What stall detection and surveys track for one world.
 #[derive(Default)]
 pub(super) struct WorldWatch {
@@ -46,6 +54,13 @@ pub(super) struct WorldWatch {
     stall_due: Option<Duration>,
     /// How many ranks each host has started, less those that have ended.
     running: BTreeMap<HostId, i64>,
+}
+
+impl WorldWatch {
+    /// Whether all the ranks that `host` has started have ended.
+    pub(super) fn have_ranks_ended(&self, host: HostId) -> bool {
+        self.running.get(&host) == Some(&0)
+    }
 }
 
 /// The surveys and the stall detection of one launch.
@@ -95,14 +110,14 @@ impl Watch {
             Depth::QuickSample => Duration::from_millis(750),
             Depth::Sample => Duration::from_secs(5),
             Depth::Stacks => Duration::from_secs(120),
+            Depth::FinalStacks { .. } => Depth::FINAL_STACKS_TIME + Duration::from_secs(2),
         };
         let mut unanswered = BTreeMap::new();
         for (number, world) in worlds.running() {
-            let running = &world.watch.running;
             let hosts = world
                 .host_names
                 .iter()
-                .filter(|(host, _)| running.get(host) != Some(&0));
+                .filter(|(host, _)| !world.watch.have_ranks_ended(**host));
             unanswered.extend(hosts.map(|(&host, name)| ((number, host), name.clone())));
             self.actions.push_back(ControlAction::Order {
                 world: number,
@@ -147,6 +162,24 @@ impl Watch {
                 now,
             );
         }
+    }
+
+    pub(super) fn take_stacks(&mut self, worlds: &Worlds, spares_handlers: bool, now: Duration) {
+        let depth = Depth::FinalStacks { spares_handlers };
+        self.survey(worlds, SurveyPurpose::Stacks, depth, now);
+    }
+
+    pub(super) fn awaits_stacks(&self) -> bool {
+        self.pending.values().any(PendingSurvey::is_for_stacks)
+    }
+
+    /// Reports the stacks that have come so far.
+    pub(super) fn give_up_on_stacks(&mut self, worlds: &Worlds, now: Duration) {
+        let surveys = self.pending.values_mut();
+        for survey in surveys.filter(|survey| survey.is_for_stacks()) {
+            survey.due = now;
+        }
+        self.finish_surveys(worlds, now);
     }
 
     /// A launch that is ending is not stalled, whatever its ranks wait for.
@@ -261,6 +294,7 @@ impl Watch {
         let reason = match (pending.purpose, self.stall_after) {
             (SurveyPurpose::Owner(owner), _) => return drop(owner.send(survey)),
             (SurveyPurpose::Ending(failure), _) => StallReason::Ending(failure),
+            (SurveyPurpose::Stacks, _) => StallReason::Stacks,
             (SurveyPurpose::Fence(world, fences_done), Some(waited)) => {
                 let is_open = worlds[world].watch.fences_done == fences_done;
                 let is_first = fences_done == 0;
@@ -279,7 +313,10 @@ impl Watch {
             survey,
             withheld: self.withheld.clone(),
         };
-        if stall.suspects().next().is_some() || !stall.survey.silent.is_empty() {
+        if stall.suspects().next().is_some()
+            || !stall.survey.silent.is_empty()
+            || stall.reason == StallReason::Stacks
+        {
             self.has_reported_stall = true;
             self.actions
                 .push_back(ControlAction::Event(Event::Stalled(Arc::new(stall))));

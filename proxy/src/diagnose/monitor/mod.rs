@@ -4,20 +4,23 @@
 //! when the launcher asks. The ranks are therefore also sampled periodically, at growing
 //! intervals. `/proc` is read on a thread, since a read can hang along with the process behind it.
 
+mod idle;
 mod memory;
+mod python;
 mod sample;
 mod stacks;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::Sleep;
 
+pub(crate) use self::idle::IdleTimer;
 use self::memory::OomKills;
 use self::sample::Sample;
 use crate::ranks::local_ranks::RankProcess;
@@ -56,6 +59,8 @@ pub(crate) struct RankMonitor {
     has_exit_before_init: bool,
     oom_kills: Option<OomKills>,
     surveys: JoinSet<()>,
+    /// The task that takes the final stacks, and the ranks that it may pause.
+    tracing: Option<(AbortHandle, HashSet<Pid>)>,
 }
 
 impl RankMonitor {
@@ -71,6 +76,7 @@ impl RankMonitor {
             has_exit_before_init: false,
             oom_kills: None,
             surveys: JoinSet::new(),
+            tracing: None,
         }
     }
 
@@ -94,6 +100,9 @@ impl RankMonitor {
     /// Fills in the processes of `survey`'s ranks, and sends it to the launcher.
     pub(crate) fn answer(&mut self, mut survey: HostSurvey, depth: Depth) {
         let reporter = self.reporter.clone();
+        if let Depth::FinalStacks { spares_handlers } = depth {
+            return self.trace(survey, spares_handlers);
+        }
         if depth == Depth::QuickSample {
             let (done, sampled) = mpsc::sync_channel(1);
             self.spawn_sampler(survey.ranks.clone(), None, move |ranks| {
@@ -115,10 +124,41 @@ impl RankMonitor {
         self.surveys.spawn(async move {
             survey.ranks = sampled.await.unwrap_or(survey.ranks);
             if wants_stacks {
-                stacks::add(&mut survey.ranks).await;
+                stacks::add(&mut survey.ranks, Duration::MAX, &HashSet::new()).await;
             }
             reporter.send(Report::Survey(reporter.host, survey));
         });
+    }
+
+    /// Adds stacks to the latest samples, so that the next order is not delayed by another.
+    fn trace(&mut self, mut survey: HostSurvey, spares_handlers: bool) {
+        let may_pause = |rank: &&RankView| {
+            let latest = lock(&self.latest);
+            !spares_handlers || (latest.get(&pid_of(rank))).is_some_and(Sample::has_no_handler)
+        };
+        let (paused, spared): (Vec<_>, Vec<_>) = survey.ranks.iter().partition(may_pause);
+        let paused = paused.into_iter().map(pid_of).collect();
+        let spared = spared.iter().map(|rank| rank.rank).collect();
+        self.fill_from_latest_samples(&mut survey.ranks);
+        let (reporter, are_processes) = (self.reporter.clone(), self.are_processes);
+        let task = self.surveys.spawn(async move {
+            if are_processes {
+                stacks::add(&mut survey.ranks, Depth::FINAL_STACKS_TIME, &spared).await;
+            }
+            reporter.send(Report::Survey(reporter.host, survey));
+        });
+        self.tracing = Some((task, paused));
+    }
+
+    /// Whether the signal that ends this rank must wait for [`end_tracing`](Self::end_tracing).
+    pub(crate) fn is_tracing(&self, pid: Pid) -> bool {
+        (self.tracing.as_ref()).is_some_and(|(_, paused)| paused.contains(&pid))
+    }
+
+    /// Kills any debugger that still runs, and returns the ranks whose signal had to wait.
+    pub(crate) fn end_tracing(&mut self) -> HashSet<Pid> {
+        let tracing = self.tracing.take().inspect(|(task, _)| task.abort());
+        tracing.map(|(_, paused)| paused).unwrap_or_default()
     }
 
     pub(crate) fn handle_init(&mut self) {

@@ -30,6 +30,9 @@ pub(super) struct Sample {
     cpu_time: Duration,
     /// The main thread's voluntary context switches.
     sleeps: Option<u64>,
+    /// Whether a process catches or blocks SIGTERM: at this sample, and at the one before. A handler
+    /// may be reset once it is entered, as `signal()` does under strict C.
+    takes_sigterm: [bool; 2],
     view: ProcessView,
 }
 
@@ -81,8 +84,17 @@ impl Sample {
             taken,
             cpu_time,
             sleeps,
+            takes_sigterm: [
+                stats().any(takes_sigterm),
+                earlier.is_some_and(|e| e.takes_sigterm[0]),
+            ],
             view,
         })
+    }
+
+    /// Whether the rank is known to have no use for time after SIGTERM.
+    pub(super) fn has_no_handler(&self) -> bool {
+        self.takes_sigterm == [false; 2] && self.taken.elapsed() < RECENT
     }
 
     pub(super) fn view(&self) -> ProcessView {
@@ -139,6 +151,13 @@ fn is_alive(stat: &Stat) -> bool {
     let is_kill_pending = stat.signal & 1 << (libc::SIGKILL - 1) != 0 && stat.state != 'D';
     let exiting = StatFlags::PF_EXITING | StatFlags::PF_SIGNALED;
     !is_kill_pending && stat.flags & exiting.bits() == 0
+}
+
+/// A program that waits for the signal blocks it, though not while it is inside `sigwait`.
+fn takes_sigterm(stat: &Stat) -> bool {
+    let place = || fs::read_to_string(format!("/proc/{}/wchan", stat.pid));
+    (stat.sigcatch | stat.blocked) & 1 << (libc::SIGTERM - 1) != 0
+        || stat.state == 'S' && place().is_ok_and(|place| place.contains("sigtimedwait"))
 }
 
 /// Whether a process with children is only a wrapper: a shell, or blocked in `wait`.

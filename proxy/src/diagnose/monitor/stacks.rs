@@ -1,13 +1,16 @@
-//! Gets the stacks of ranks from `eu-stack` or `gdb`.
+//! Gets the stacks of ranks from `eu-stack` or `gdb`, unless [`python`] has them.
 //!
 //! The debugger gets no variables, so that it asks no debuginfod server while a rank is paused.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 
-use rankrun_process::capture::{Helper, last_line, printable};
+use super::python;
+use rankrun_process::capture::{Helper, HelperError, last_line, printable};
+use rankrun_process::clock;
 use rankrun_process::lookup::find_tool;
 use rankrun_tree::protocol::{RankView, StackError, StackFrame};
 
@@ -23,19 +26,28 @@ enum Debugger {
     Gdb(PathBuf),
 }
 
-/// Fills in the stack of every rank.
-pub(super) async fn add(ranks: &mut [RankView]) {
+/// Fills in the stack of every rank, within `time` in all. The ranks in `unpaused`, by number, get only
+/// what can be read without a pause.
+pub(super) async fn add(ranks: &mut [RankView], time: Duration, unpaused: &HashSet<u32>) {
     let debugger = find_tool("eu-stack").map(Debugger::EuStack);
     let debugger = debugger.or_else(|| find_tool("gdb").map(Debugger::Gdb));
+    let start = Instant::now();
     for ranks in ranks.chunks_mut(AT_ONCE) {
-        let mut running = JoinSet::new();
+        let (mut running, left) = (JoinSet::new(), time.saturating_sub(start.elapsed()));
         for (index, rank) in ranks
             .iter()
             .enumerate()
             .filter(|(_, rank)| rank.process.pid != 0)
         {
-            let stack = read(debugger.clone(), rank.process.pid);
-            running.spawn(async move { (index, stack.await) });
+            let may_pause = !unpaused.contains(&rank.rank);
+            let stack = read(debugger.clone(), rank.process.pid, may_pause);
+            running.spawn(async move {
+                let stack = match left.is_zero() {
+                    true => None,
+                    false => clock::within(left.min(TIMEOUT), stack).await,
+                };
+                (index, stack.unwrap_or(Err(StackError::TimedOut)))
+            });
         }
         for (index, stack) in running.join_all().await {
             ranks[index].stack = Some(stack);
@@ -43,7 +55,22 @@ pub(super) async fn add(ranks: &mut [RankView]) {
     }
 }
 
-async fn read(debugger: Option<Debugger>, pid: u32) -> Result<Vec<StackFrame>, StackError> {
+async fn read(
+    debugger: Option<Debugger>,
+    pid: u32,
+    may_pause: bool,
+) -> Result<Vec<StackFrame>, StackError> {
+    let mut frames = match python::read_stack(pid, may_pause).await {
+        Some(frames) => frames,
+        None if may_pause => read_native(debugger, pid).await?,
+        None => return Err(StackError::HandlesSignal),
+    };
+    frames.truncate(MAX_FRAMES);
+    frames.reverse();
+    Ok(frames)
+}
+
+async fn read_native(debugger: Option<Debugger>, pid: u32) -> Result<Vec<StackFrame>, StackError> {
     let pid = pid.to_string();
     let (name, helper, parse): (_, _, fn(&str) -> Vec<StackFrame>) = match &debugger {
         Some(Debugger::EuStack(path)) => {
@@ -58,16 +85,11 @@ async fn read(debugger: Option<Debugger>, pid: u32) -> Result<Vec<StackFrame>, S
         }
         None => return Err(StackError::NoDebugger),
     };
-    let (_, output) = helper
-        .capture_within(TIMEOUT)
-        .await
-        .map_err(|error| StackError::NotRun {
-            debugger: name.into(),
-            error: error.to_string(),
-        })?;
-    let mut frames = parse(&output);
-    frames.truncate(MAX_FRAMES);
-    frames.reverse();
+    let (_, output) = helper.capture().await.map_err(|error| StackError::NotRun {
+        debugger: name.into(),
+        error: HelperError::CannotRun(error).to_string(),
+    })?;
+    let frames = parse(&output);
     match frames.is_empty() {
         true => Err(explain(name, &output.replace(&pid, "PID"))),
         false => Ok(frames),
@@ -120,7 +142,7 @@ fn after_number(line: &str) -> Option<&str> {
     number.parse::<u32>().ok().map(|_| rest.trim_start())
 }
 
-fn frame(name: &str, module: &str, source: Option<&str>) -> StackFrame {
+pub(super) fn frame(name: &str, module: &str, source: Option<&str>) -> StackFrame {
     // A symbol's version differs from host to host, and tells the user nothing.
     let function = match (
         name.split('@').next().unwrap_or_default().trim(),

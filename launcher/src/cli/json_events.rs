@@ -26,9 +26,9 @@ pub struct JsonEvents {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct Line<B> {
     #[serde(flatten)]
-    body: Body<'a>,
+    body: B,
     time: f64,
     version: u32,
 }
@@ -210,14 +210,7 @@ impl JsonEvents {
             Event::Finished(ref outcome) => self.record(outcome),
             _ => return None,
         };
-        let line = Line {
-            body,
-            time: seconds(self.start.elapsed()),
-            version: VERSION,
-        };
-        let mut line = serde_json::to_vec(&line).ok()?;
-        line.push(b'\n');
-        Some(line)
+        encode(body, self.start)
     }
 
     fn blocks(&self) -> Vec<Block<'_>> {
@@ -294,7 +287,19 @@ impl JsonEvents {
     }
 }
 
-fn seconds(time: Duration) -> f64 {
+/// One line with its newline: `body`, and the fields that every line has.
+pub(super) fn encode(body: impl Serialize, start: Instant) -> Option<Vec<u8>> {
+    let line = Line {
+        body,
+        time: seconds(start.elapsed()),
+        version: VERSION,
+    };
+    let mut line = serde_json::to_vec(&line).ok()?;
+    line.push(b'\n');
+    Some(line)
+}
+
+pub(super) fn seconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e6
 }
 

@@ -6,12 +6,14 @@
 
 mod args;
 mod json_events;
+mod pool_events;
 
 pub use self::args::{
     Environment, Format, Invocation, LaunchOptions, PoolScript, StatusRequest, UsageError, parse,
     parse_for,
 };
 pub use self::json_events::JsonEvents;
+pub use self::pool_events::JsonPoolEvents;
 
 /// The name in the ELF note that identifies a copy of the command under any file name.
 pub const ELF_NOTE_NAME: [u8; 8] = *b"RankRun\0";

@@ -1,6 +1,7 @@
 //! A job: what the user asks to have run. It only collects settings, and a launch never changes it.
 
 pub(crate) mod caller;
+mod command_line;
 pub(crate) mod environment;
 pub(crate) mod launcher;
 pub(crate) mod program;

@@ -99,6 +99,9 @@ impl Launch {
         if purpose == Purpose::Run {
             let request = job.placement.is_none().then_some(request);
             placement = self.take_slots(request, placement).await?;
+            if self.session.pool_hosts.is_some() {
+                let _ = self.events.send(crate::Event::Admitted);
+            }
             if let Some(notice) = job.outside_allocation(&placement) {
                 self.notify(notice);
             }

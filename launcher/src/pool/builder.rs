@@ -12,7 +12,9 @@ use super::Pool;
 use crate::hosts::{Allocation, HostList};
 use crate::launch::find_pool_hosts;
 use crate::session::Session;
-use crate::{Event, Failure, Job, Launcher, Notice};
+use crate::session::dispatcher::SessionCall;
+use crate::session::launch_log::{EventHandler, LaunchLog};
+use crate::{Event, Failure, Job, Launcher, Notice, PoolEvent};
 
 /// The hosts of a [`Pool`] that is yet to start, and the way to reach them.
 ///
@@ -21,6 +23,7 @@ use crate::{Event, Failure, Job, Launcher, Notice};
 pub struct PoolBuilder {
     job: Job,
     on_notice: Arc<dyn Fn(Notice) + Send + Sync>,
+    on_event: EventHandler,
 }
 
 impl Default for PoolBuilder {
@@ -42,6 +45,7 @@ impl From<&Job> for PoolBuilder {
         Self {
             job,
             on_notice: Arc::new(drop),
+            on_event: Arc::new(drop),
         }
     }
 }
@@ -90,6 +94,13 @@ impl PoolBuilder {
         self
     }
 
+    /// Calls `tell` at the start and end of every launch, including those of other processes. It runs
+    /// in the task that serves the launches, and must neither block nor panic.
+    pub fn on_event(&mut self, tell: impl Fn(PoolEvent) + Send + Sync + 'static) -> &mut Self {
+        self.on_event = Arc::new(tell);
+        self
+    }
+
     /// Starts a proxy on every host, and waits until all have answered.
     pub async fn start(&self) -> Result<Pool, Failure> {
         let mut session = Session::start(&self.job, true)?;
@@ -103,6 +114,9 @@ impl PoolBuilder {
         });
         match find_pool_hosts(self.job.clone(), session.client(), events.clone()).await {
             Ok(pool_hosts) => {
+                let slots = pool_hosts.hosts.values().map(|host| host.slots).sum();
+                let log = LaunchLog::new(slots, self.on_event.clone());
+                session.send(SessionCall::Log(Box::new(log)));
                 session.share(pool_hosts, events);
                 Ok(Pool {
                     session,

@@ -13,7 +13,7 @@ use self::listener::PoolListener;
 use crate::hosts::{Allocation, HostList};
 use crate::session::dispatcher::SessionCall;
 use crate::session::{STOP_TIMEOUT, Session, WRITE_TIME};
-use crate::{Job, Launcher, RunningJob};
+use crate::{Job, Launcher, PoolSummary, RunningJob};
 
 /// Proxies that stay up from one job to the next, so that a job pays for no login.
 ///
@@ -95,6 +95,14 @@ impl Pool {
             .call(|count| SessionCall::Terminate(signal, count))
             .await
             .unwrap_or(0)
+    }
+
+    /// A tally of the jobs so far, including those of other processes, and how full the slots were.
+    pub async fn summary(&self) -> PoolSummary {
+        self.session
+            .call(SessionCall::Summary)
+            .await
+            .unwrap_or_default()
     }
 
     /// Takes no more jobs: those that come later fail at once.

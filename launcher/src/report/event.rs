@@ -28,6 +28,8 @@ pub enum Event {
         /// The names of the hosts that have not answered.
         waiting: Arc<[String]>,
     },
+    /// The job waits for its pool no longer: it has its slots, or needs none.
+    Admitted,
     /// Every host has answered, and the ranks are about to start with this placement.
     Placed(Arc<Placement>),
     /// A rank has started.

@@ -5,4 +5,5 @@ pub(crate) mod check;
 pub(crate) mod event;
 mod format;
 pub(crate) mod outcome;
+pub(crate) mod pool;
 pub(crate) mod survey;

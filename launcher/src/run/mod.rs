@@ -37,13 +37,14 @@ async fn run(
         // shows at the next write.
         drop(file.write(Bytes::new()));
     }
-    let mut own_session = None;
+    let (mut own_session, mut registration) = (None, None);
     let outcome = async {
         let mut launch;
         (launch, own_session) = match client {
             Some(client) => (Launch::new(job, client, commands, events.clone()), None),
             None => Launch::join_session(job, commands, events.clone()).await?,
         };
+        registration = launch.session.register(&launch.job);
         let prepared = launch.prepare(Purpose::Run).await?;
         let mut spec = launch.describe_world(&prepared, None)?;
         launch.arrange_rendezvous(&prepared, &mut spec).await?;
@@ -59,6 +60,9 @@ async fn run(
         }
     });
     tracing::info!(status = outcome.code(), "the job has ended");
+    if let Some(registration) = registration {
+        registration.finish(&outcome).await;
+    }
     if let Some(session) = own_session {
         session.shut_down().await;
     }

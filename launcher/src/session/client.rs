@@ -15,11 +15,14 @@ use rankrun_tree::protocol::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::JoinHandle;
 
+use super::STOP_TIMEOUT;
 use super::dispatcher::SessionCall;
 use super::pool_hosts::PoolHosts;
 use super::slots::{SlotAnswer, SlotRequest};
 use crate::placement::Host;
+use crate::{Job, Outcome};
 
 /// A message from a launch to its session.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,6 +30,10 @@ pub(crate) enum ToSession {
     /// When the launch began to connect. If the pool has told its launches to end since then, this
     /// one is answered with [`FromSession::Terminate`].
     Arrived(SystemTime),
+    /// The launch's command line. A pool counts the launch from here on.
+    Name(String),
+    /// How the launch has ended: its exit status, and the message of its first failure.
+    Result { status: u8, failure: Option<String> },
     /// Start proxies on those of these hosts that have none; the flag marks the launcher's own
     /// host. Answered with [`FromSession::HostIds`].
     Reach(Vec<(Host, bool)>),
@@ -149,7 +156,9 @@ impl Drop for ClientSender {
 /// A launch's connection to its session. Dropping it kills whatever the launch still runs.
 #[derive(Debug)]
 pub(crate) struct SessionClient {
-    pub(super) sender: ClientSender,
+    pub(super) sender: Arc<ClientSender>,
+    /// The task that runs the socket, if the session is in another process.
+    pub(super) link: Option<JoinHandle<()>>,
     pub(super) inbox: UnboundedReceiver<FromSession>,
     /// `None` in a private session.
     pub(crate) pool_hosts: Option<Arc<PoolHosts>>,
@@ -164,7 +173,8 @@ impl SessionClient {
         pool_hosts: Option<Arc<PoolHosts>>,
     ) -> Self {
         Self {
-            sender,
+            sender: Arc::new(sender),
+            link: None,
             inbox,
             pool_hosts,
             caller_context: CallerContext::default(),
@@ -182,6 +192,16 @@ impl SessionClient {
             Self::new(ClientSender::Relayed(Box::new(send)), inbox, None),
             replies,
         )
+    }
+
+    /// Has the pool count a launch of `job`. `None` outside a pool.
+    pub(crate) fn register(&mut self, job: &Job) -> Option<Registration> {
+        self.pool_hosts.as_ref()?;
+        self.send(ToSession::Name(job.command_line()));
+        Some(Registration {
+            sender: self.sender.clone(),
+            link: self.link.take(),
+        })
     }
 
     /// Overrides `is_local` for the pool's hosts: the pool chose which of their proxies is local.
@@ -210,5 +230,27 @@ impl SessionClient {
     /// The next message, if one is queued.
     pub(crate) fn try_receive(&mut self) -> Option<FromSession> {
         self.inbox.try_recv().ok()
+    }
+}
+
+/// Keeps a launch connected until it has told its pool how it ended. One that disconnects without
+/// that counts as killed.
+pub(crate) struct Registration {
+    sender: Arc<ClientSender>,
+    link: Option<JoinHandle<()>>,
+}
+
+impl Registration {
+    /// Sends the result and disconnects. The launch's [`SessionClient`] must be gone.
+    pub(crate) async fn finish(self, outcome: &Outcome) {
+        self.sender.send(ToSession::Result {
+            status: outcome.code(),
+            failure: outcome.failures.first().map(ToString::to_string),
+        });
+        drop(self.sender);
+        if let Some(link) = self.link {
+            // This process may exit next, so wait until the pool has read the result and hung up.
+            let _ = tokio::time::timeout(STOP_TIMEOUT, link).await;
+        }
     }
 }

@@ -15,11 +15,12 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
 use super::host_table::HostTable;
+use super::launch_log::LaunchLog;
 use super::launch_table::LaunchTable;
 use super::pool_hosts::PoolHosts;
 use super::slots::Slots;
 use super::{FromSession, HostState, ToSession};
-use crate::{Event, Notice};
+use crate::{Event, Notice, PoolSummary};
 
 /// The fan-out of a pool's root, in place of the default. It is wide because the loss of a host
 /// also ends the jobs on the hosts below it.
@@ -36,6 +37,9 @@ pub(crate) enum SessionCall {
     Disconnect(u32),
     /// See [`Session::share`](super::Session::share).
     Share(Arc<PoolHosts>, UnboundedSender<Event>),
+    /// Count a pool's launches from now on.
+    Log(Box<LaunchLog>),
+    Summary(oneshot::Sender<PoolSummary>),
     /// End every launch on this signal. The reply counts those that run or wait for slots.
     Terminate(i32, oneshot::Sender<usize>),
     /// Refuse new launches.
@@ -58,6 +62,8 @@ pub(super) struct Dispatcher<C: Connector> {
     shared: Option<(Arc<PoolHosts>, UnboundedSender<Event>)>,
     slots: Slots,
     launches: LaunchTable,
+    /// `None` unless the session is a pool's.
+    log: Option<Box<LaunchLog>>,
     /// Whether new launches are refused.
     is_closed: bool,
     /// When the owner last told the launches to end, and with which signal.
@@ -90,6 +96,7 @@ impl<C: Connector> Dispatcher<C> {
             shared: None,
             slots: Slots::default(),
             launches: LaunchTable::default(),
+            log: None,
             is_closed: false,
             terminated: None,
             announced_waiting: false,
@@ -108,6 +115,9 @@ impl<C: Connector> Dispatcher<C> {
             }
             this.exchange_with_root();
             while let Some((launch, answer)) = this.slots.poll_answer() {
+                if let Some(log) = &mut this.log {
+                    log.handle_slot_answer(launch, &answer);
+                }
                 this.launches.reply(launch, FromSession::SlotAnswer(answer));
             }
             this.stopping.take_if(|(worlds, _)| worlds.is_empty());
@@ -142,6 +152,9 @@ impl<C: Connector> Dispatcher<C> {
             }
             SessionCall::Message(launch, message) => self.handle_message(launch, message),
             SessionCall::Disconnect(launch) => {
+                if let Some(log) = &mut self.log {
+                    log.handle_disconnect(launch);
+                }
                 for message in self.launches.disconnect(launch) {
                     // A world or a health command that is cut short may leave processes behind.
                     self.sweep = true;
@@ -159,6 +172,10 @@ impl<C: Connector> Dispatcher<C> {
                 let _ = count.send(self.launches.count_active(is_waiting));
                 self.launches.broadcast(&FromSession::Terminate(signal));
                 self.terminated = Some((SystemTime::now(), signal));
+            }
+            SessionCall::Log(log) => self.log = Some(log),
+            SessionCall::Summary(reply) => {
+                _ = self.log.as_ref().map(|log| reply.send(log.summary()))
             }
             SessionCall::Close => self.is_closed = true,
             SessionCall::WhenIdle(waiter) => self.idle_waiters.push(waiter),
@@ -179,7 +196,11 @@ impl<C: Connector> Dispatcher<C> {
         let Some(launch) = self.launches.get_mut(number) else {
             return;
         };
+        if let Some(log) = &mut self.log {
+            log.observe(number, &message);
+        }
         match message {
+            ToSession::Name(_) | ToSession::Result { .. } => {}
             ToSession::Arrived(arrived) => {
                 if let Some((_, signal)) = self.terminated.filter(|(when, _)| arrived < *when) {
                     self.launches.reply(number, FromSession::Terminate(signal));
@@ -244,6 +265,9 @@ impl<C: Connector> Dispatcher<C> {
     fn release_if_gone(&mut self, number: u32) {
         if self.launches.remove_if_gone(number) {
             self.slots.release(number);
+            if let Some(log) = &mut self.log {
+                log.handle_release(number);
+            }
         }
     }
 

@@ -12,6 +12,7 @@ pub(crate) mod client;
 pub(crate) mod dispatcher;
 mod host_table;
 mod join;
+pub(crate) mod launch_log;
 mod launch_table;
 pub(crate) mod pool_hosts;
 pub(crate) mod slots;

@@ -152,14 +152,16 @@ pub(super) async fn connect(address: &str, job: &Job) -> io::Result<SessionClien
     let ((frames, outbox), (replies, inbox)) = (unbounded_channel(), unbounded_channel());
     let (welcome, pool_hosts) = oneshot::channel();
     let mut welcome = Some(welcome);
-    tokio::spawn(link.run(outbox, move |reply| match reply {
+    let link = link.run(outbox, move |reply| match reply {
         SocketReply::Welcome(pool_hosts) => {
             drop(welcome.take().map(|welcome| welcome.send(pool_hosts)))
         }
         SocketReply::Message(message) => _ = replies.send(message),
-    }));
+    });
+    let link = tokio::spawn(async { drop(link.await) });
     let pool_hosts = pool_hosts.await.map_err(|_| ended())?;
     let mut client = SessionClient::new(ClientSender::Socket(frames), inbox, pool_hosts);
+    client.link = Some(link);
     client.send(ToSession::Arrived(arrived));
     if let Some(pool_hosts) = &client.pool_hosts {
         client.caller_context = CallerContext::here().beyond(&pool_hosts.caller_context);

@@ -5,6 +5,7 @@
 mod access;
 mod endings;
 mod launches;
+mod reports;
 mod slots;
 mod stress;
 

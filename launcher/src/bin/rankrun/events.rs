@@ -19,7 +19,7 @@ use crate::{message, print_message};
 /// How many bytes may be queued for writing.
 const BACKLOG: usize = 1 << 20;
 /// Once the job has ended, how long one line may wait for its reader, unless rankrun is told to end.
-const READER_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const READER_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Write = Pin<Box<dyn Future<Output = io::Result<()>>>>;
 
@@ -135,6 +135,6 @@ impl EventFile {
     }
 }
 
-fn cannot_write(path: &Path, error: &io::Error) -> String {
+pub(crate) fn cannot_write(path: &Path, error: &io::Error) -> String {
     format!("cannot write the events to {path:?}: {}", describe(error))
 }

@@ -6,6 +6,7 @@ mod binding_map;
 mod entry;
 mod events;
 mod pool;
+mod pool_events;
 mod preview;
 mod reporter;
 mod signals;
@@ -124,14 +125,17 @@ fn start(
         rankrun::log_to_stderr(level);
     }
     for notice in &launch.notices {
-        print_message(notice, 0);
+        print_message(
+            format_args!("{}{notice}", reporter::launch_label(&launch)),
+            0,
+        );
     }
     if let Some(proxy) = local_proxy {
         launch.job.launcher_mut().local_proxy(proxy);
     }
     if let Some(script) = &launch.pool {
         watchdog.stop();
-        return pool::run(&launch.job, script);
+        return pool::run(&launch, script);
     }
     // The job has recorded the caller's resource limits, so raising ours does not affect the ranks.
     rankrun::make_room_for_descriptors();
@@ -189,7 +193,12 @@ async fn run(mut launch: LaunchOptions, mut watchdog: Watchdog) -> io::Result<u8
     watchdog.stop();
     let mut signals = Signals::block(&launch.job)?;
     let job = launch.job.spawn();
-    tokio::spawn(status::serve(&launch.job, job.controller()));
+    let reporter = Reporter::new(&launch);
+    tokio::spawn(status::serve(
+        &launch.job,
+        job.controller(),
+        reporter.awaits_slots(),
+    ));
     let controller = job.controller();
     // The job enforces the time limit itself. This timer covers the events and messages that are
     // still being written after the job ends.
@@ -202,7 +211,7 @@ async fn run(mut launch: LaunchOptions, mut watchdog: Watchdog) -> io::Result<u8
     let (outcome, written) = tokio::select! {
         biased;
         Err(error) = signals.relay(controller, &is_ending) => return Err(error),
-        ended = follow(&launch, job, event_file.as_mut()) => ended,
+        ended = follow(&launch, job, reporter, event_file.as_mut()) => ended,
         never = at_limit => never,
     };
     // The last messages wait for a slow reader, unless a signal or the time limit ended the job.
@@ -237,9 +246,9 @@ async fn run(mut launch: LaunchOptions, mut watchdog: Watchdog) -> io::Result<u8
 async fn follow(
     launch: &LaunchOptions,
     mut job: RunningJob,
+    mut reporter: Reporter,
     mut event_file: Option<&mut EventFile>,
 ) -> (Outcome, impl Future<Output = bool> + use<>) {
-    let mut reporter = Reporter::new(&launch.job, launch.summary);
     let (mut last_message, mut reports) = (None, Vec::new());
     while let Some(event) = job.next_event().await {
         if let Some(file) = &mut event_file {

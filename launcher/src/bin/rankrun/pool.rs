@@ -10,14 +10,16 @@ use std::time::Duration;
 use nix::sys::signal::Signal::{SIGINT, SIGTERM};
 use rankrun::cli::PoolScript;
 use rankrun::os::{Clock, KeptScript, Leftovers, PMIX_SERVER, ScriptNotice, ScriptSpec};
-use rankrun::{Failure, Job, OWN_FAILURE, POOL_VARIABLE, Pool, PoolBuilder};
+use rankrun::{Failure, Job, OWN_FAILURE, POOL_VARIABLE, Pool, PoolBuilder, PoolSummary};
 use tokio::io::AsyncReadExt;
 
+use crate::pool_events::PoolEventFile;
 use crate::print_message;
 use crate::signals::{SignalAction, Signals, stop_self};
+use rankrun::cli::LaunchOptions;
 
 /// Runs the pool to its end. It forks, so no thread may have been started.
-pub(crate) fn run(job: &Job, script: &PoolScript) -> io::Result<u8> {
+pub(crate) fn run(launch: &LaunchOptions, script: &PoolScript) -> io::Result<u8> {
     // This forks the keeper. The script starts once it is given the pool's address.
     let script = KeptScript::prepare(ScriptSpec {
         command: &script.command,
@@ -27,9 +29,7 @@ pub(crate) fn run(job: &Job, script: &PoolScript) -> io::Result<u8> {
         notify: print_notice,
     })?;
     rankrun::make_room_for_descriptors();
-    let served = crate::runtime().and_then(|runtime| {
-        runtime.block_on(async { serve(job, &script, Signals::block(job)?).await })
-    });
+    let served = crate::runtime().and_then(|on| on.block_on(serve_and_report(launch, &script)));
     // The proxies are gone by now, so this cannot kill one.
     script.finish();
     served
@@ -52,9 +52,51 @@ fn print_notice(notice: ScriptNotice) {
     };
 }
 
-async fn serve(job: &Job, script: &KeptScript, mut signals: Signals) -> io::Result<u8> {
-    let mut builder = PoolBuilder::from(job);
-    builder.on_notice(|notice| _ = print_message(notice, 0));
+/// Losing the events turns success into failure, as it does for a job.
+async fn serve_and_report(launch: &LaunchOptions, script: &KeptScript) -> io::Result<u8> {
+    // Signals are not blocked yet, so they end the process if this hangs.
+    let events = launch
+        .events
+        .as_deref()
+        .map(PoolEventFile::create)
+        .transpose()?;
+    let mut signals = Signals::block(&launch.job)?;
+    let mut builder = PoolBuilder::from(&launch.job);
+    let lines = events.as_ref().map(|file| file.lines.clone());
+    if let Some(lines) = lines.clone() {
+        builder.on_event(move |event| lines.send(lines.encoder.line(&event)));
+    }
+    builder.on_notice(move |notice| {
+        if let Some(lines) = &lines {
+            lines.send(lines.encoder.notice(&notice));
+        }
+        print_message(notice, 0);
+    });
+    let (code, summary) = serve(&launch.job, &builder, script, &mut signals).await?;
+    if let Some(summary) = summary.as_ref().filter(|_| launch.summary) {
+        print_message(summary, 0);
+    }
+    let is_written = match events {
+        Some(file) => {
+            file.finish(&summary.unwrap_or_default(), code, &mut signals)
+                .await
+        }
+        None => true,
+    };
+    Ok(if code == 0 && !is_written {
+        OWN_FAILURE
+    } else {
+        code
+    })
+}
+
+/// Returns the exit status, and the summary if the pool has started.
+async fn serve(
+    job: &Job,
+    builder: &PoolBuilder,
+    script: &KeptScript,
+    signals: &mut Signals,
+) -> io::Result<(u8, Option<PoolSummary>)> {
     let mut starting = std::pin::pin!(builder.start());
     let started = loop {
         tokio::select! {
@@ -68,15 +110,16 @@ async fn serve(job: &Job, script: &KeptScript, mut signals: Signals) -> io::Resu
     };
     let mut pool = match started {
         Ok(pool) => pool,
-        Err(failure) => return Ok(print_message(&failure, failure.code())),
+        Err(failure) => return Ok((print_message(&failure, failure.code()), None)),
     };
     let end = async {
         script.start(&pool.listen()?)?;
-        watch(&pool, job.grace_period(), script, &mut signals).await
+        watch(&pool, job.grace_period(), script, signals).await
     };
     let end = end.await;
+    let summary = pool.summary().await;
     pool.shut_down().await;
-    end
+    Ok((end?, Some(summary)))
 }
 
 /// Relays signals until the script, its launches and its leftovers have ended. Returns the exit status.

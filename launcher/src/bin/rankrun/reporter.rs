@@ -2,19 +2,32 @@
 //!
 //! They queue behind the ranks' output, and so never land inside one of its lines.
 
+use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
+use rankrun::cli::{LaunchOptions, is_inside_pool};
 use rankrun::hosts::fold;
 use rankrun::pinning::BindRequest;
-use rankrun::{Event, Failure, Job, Sink, StallReason};
+use rankrun::{Event, Failure, Notice, Sink, StallReason};
+use tokio::sync::watch;
 
 use crate::{binding_map, message};
 
 /// Returns to the start of the line, and erases it.
 const ERASE_LINE: &str = "\r\x1b[K";
 
+/// What starts a launch's messages. In a pool, many launches share one standard error.
+pub(crate) fn launch_label(launch: &LaunchOptions) -> String {
+    match is_inside_pool() && launch.pool.is_none() {
+        true => format!("{}: ", launch.job.command_line()),
+        false => String::new(),
+    }
+}
+
 pub(crate) struct Reporter {
+    label: String,
+    awaits_slots: watch::Sender<bool>,
     grace: Duration,
     pinning: BindRequest,
     summary: bool,
@@ -25,15 +38,23 @@ pub(crate) struct Reporter {
 }
 
 impl Reporter {
-    pub(crate) fn new(job: &Job, summary: bool) -> Self {
+    pub(crate) fn new(launch: &LaunchOptions) -> Self {
+        let job = &launch.job;
         Self {
+            label: launch_label(launch),
+            awaits_slots: watch::Sender::new(is_inside_pool()),
             grace: job.grace_period(),
             pinning: job.pinning_request().clone(),
-            summary,
+            summary: launch.summary,
             running: 0,
             reported: None,
             shows_progress: false,
         }
+    }
+
+    /// Follows whether the launch waits for its pool, to be accepted or for slots.
+    pub(crate) fn awaits_slots(&self) -> watch::Receiver<bool> {
+        self.awaits_slots.subscribe()
     }
 
     /// Queues the message for `event`, if it has one. The future resolves when it is written.
@@ -41,6 +62,9 @@ impl Reporter {
         &mut self,
         event: &Event,
     ) -> Option<impl Future<Output = io::Result<()>> + use<>> {
+        if let Event::Admitted | Event::Reaching { .. } | Event::Notice(Notice::NoPool(_)) = event {
+            self.awaits_slots.send_replace(false);
+        }
         let erases = std::mem::take(&mut self.shows_progress);
         let text = self.message_for(event).unwrap_or_default();
         let start = match erases {
@@ -50,6 +74,10 @@ impl Reporter {
         };
         let text = [start, &text].concat();
         (!text.is_empty()).then(|| Sink::stderr().write(text))
+    }
+
+    fn message(&self, text: impl Display) -> String {
+        message(format_args!("{}{text}", self.label))
     }
 
     fn message_for(&mut self, event: &Event) -> Option<String> {
@@ -65,7 +93,7 @@ impl Reporter {
                 if let StallReason::Ending(failure) = &stall.reason {
                     self.reported = Some(failure.clone());
                 }
-                return Some(message(stall));
+                return Some(self.message(stall));
             }
             // As for any command in a pipeline, this is an ordinary way to end.
             Event::Failed(Failure::BrokenPipe(_)) => {}
@@ -77,13 +105,15 @@ impl Reporter {
                 },
             ) if self.running > 0 => {
                 let grace = self.grace.as_secs_f64();
-                return Some(message(format!(
+                return Some(self.message(format!(
                     "{failure}; its ranks have {grace} s to finish, and a second Ctrl-C kills them now"
                 )));
             }
-            Event::Failed(failure) => return Some(message(failure)),
-            Event::Notice(notice) => return Some(message(notice)),
-            Event::Finished(outcome) if self.summary => return outcome.summary().map(message),
+            Event::Failed(failure) => return Some(self.message(failure)),
+            Event::Notice(notice) => return Some(self.message(notice)),
+            Event::Finished(outcome) if self.summary => {
+                return outcome.summary().map(|summary| self.message(summary));
+            }
             _ => {}
         }
         None

@@ -14,6 +14,7 @@ use rankrun::os::{self, Listener};
 use rankrun::{Controller, Job};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -24,6 +25,9 @@ const MAX_ANSWER: u64 = 64 << 20;
 /// launcher's own timeout for its hosts.
 const REPLY_TIMEOUTS: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(130)];
 
+/// Ends the reply of a launch that waits for its pool.
+const AWAITS_SLOTS: &str = ", waiting for slots in its pool\n";
+
 fn prefix() -> String {
     format!("rankrun/{}/job/", nix::unistd::geteuid())
 }
@@ -33,6 +37,7 @@ fn prefix() -> String {
 pub(crate) fn serve(
     job: &Job,
     controller: Controller,
+    awaits_slots: watch::Receiver<bool>,
 ) -> impl Future<Output = io::Result<()>> + use<> {
     // The random suffix separates containers that share a process id, and keeps other users from
     // taking the name first.
@@ -46,14 +51,23 @@ pub(crate) fn serve(
         .programs()
         .iter()
         .map(|program| program.name().to_string_lossy());
-    let programs = names.collect::<Vec<_>>().join(" : ");
+    // The launches of a pool often differ only in their arguments.
+    let programs = match rankrun::cli::is_inside_pool() {
+        true => job.command_line(),
+        false => Vec::from_iter(names).join(" : ").escape_debug().to_string(),
+    };
     async move {
         let (listener, mut clients) = (listener?, JoinSet::new());
         loop {
             let stream = listener.accept().await;
             clients.spawn(timeout(
                 REPLY_TIMEOUTS[1],
-                answer(stream, programs.clone(), controller.clone()),
+                answer(
+                    stream,
+                    programs.clone(),
+                    controller.clone(),
+                    *awaits_slots.borrow(),
+                ),
             ));
             if clients.len() >= MAX_CLIENTS {
                 clients.join_next().await;
@@ -62,19 +76,24 @@ pub(crate) fn serve(
     }
 }
 
-async fn answer(mut stream: UnixStream, programs: String, job: Controller) -> io::Result<()> {
+async fn answer(
+    mut stream: UnixStream,
+    programs: String,
+    job: Controller,
+    awaits_slots: bool,
+) -> io::Result<()> {
     let survey = match timeout(REPLY_TIMEOUTS[0], stream.read_u8()).await?? {
         0 => job.survey().await,
         1 => job.survey_with_stacks().await,
         _ => return Ok(()),
     };
-    let programs = programs.escape_debug();
     let text = match survey {
         Some(survey) => {
             let (seconds, ranks) = (survey.elapsed.as_secs(), survey.ranks.len());
             let plural = if ranks == 1 { "" } else { "s" };
             format!("{programs}, up {seconds} s, {ranks} rank{plural}\n{survey}")
         }
+        None if awaits_slots => format!("{programs}{AWAITS_SLOTS}"),
         None => format!("{programs}, waiting for its hosts\n"),
     };
     stream.write_all(text.as_bytes()).await
@@ -95,6 +114,8 @@ pub(crate) async fn show(request: &StatusRequest) -> io::Result<u8> {
             .ok()?;
         (request.pids.is_empty() || request.pids.contains(&pid)).then(|| (pid, name.to_owned()))
     });
+    // A pool may have more launches than the usual limit on descriptors.
+    rankrun::make_room_for_descriptors();
     let stacks = request.stacks;
     let start = |(pid, name)| (pid, tokio::spawn(ask(name, stacks)));
     let asked: Vec<_> = launchers
@@ -102,14 +123,28 @@ pub(crate) async fn show(request: &StatusRequest) -> io::Result<u8> {
         .into_iter()
         .map(start)
         .collect();
-    let mut shown = Vec::new();
+    let (mut shown, mut waiting, mut gap) = (Vec::new(), Vec::new(), "");
+    let mut print = |text: String| {
+        crate::print(|out| write!(out, "{}{text}", std::mem::replace(&mut gap, "\n")))
+    };
     for (pid, answer) in asked {
         if let Some(text) = answer.await? {
-            let gap = if shown.is_empty() { "" } else { "\n" };
-            crate::print(|out| write!(out, "{gap}rankrun {pid}: {text}"))?;
+            match text.strip_suffix(AWAITS_SLOTS) {
+                Some(command) => waiting.push(format!("{command} (rankrun {pid})")),
+                None => print(format!("rankrun {pid}: {text}"))?,
+            }
             shown.push(pid);
         }
     }
+    let row = match &waiting[..] {
+        [] => None,
+        [only] => Some(format!("1 launch waits for slots in a pool: {only}\n")),
+        [first, .., last] => Some(format!(
+            "{} launches wait for slots in a pool, from {first} to {last}\n",
+            waiting.len()
+        )),
+    };
+    row.map(print).transpose()?;
     Ok(match request.pids.iter().find(|pid| !shown.contains(pid)) {
         Some(pid) => crate::print_message(
             format!("process {pid} is not a rankrun of yours that runs a job"),

@@ -21,7 +21,7 @@ pub(super) struct Flags {
     /// Report the ranks' stacks when a timeout or SIGTERM ends the job; with no program, as --status with stacks
     #[arg(long, visible_alias = "get-stack-traces")]
     stacks: bool,
-    /// Print wall time, start-up, CPU time, peak memory and imbalance at the end
+    /// Print wall time, start-up, CPU time, peak memory and imbalance at the end; for a pool, its failed launches and how full it was
     #[arg(long)]
     pub(super) summary: bool,
     /// Name the missing ranks once start-up has stalled this long; 0 is never [default: 30]

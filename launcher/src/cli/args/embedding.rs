@@ -19,7 +19,7 @@ pub(super) const POOL: &str = "--pool";
 const LAUNCHER_VARIABLE: &str = "RANKRUN_POOL_LAUNCHER";
 
 /// The flags that `--pool` accepts, besides those of [`Group::Launch`].
-const FOR_A_POOL: [&str; 17] = [
+const FOR_A_POOL: &[&str] = &[
     POOL,
     "--np",
     "-c",
@@ -37,6 +37,8 @@ const FOR_A_POOL: [&str; 17] = [
     "--oversubscribe",
     "--grace",
     "--verbose",
+    "--summary",
+    "--events",
 ];
 
 /// The flags that conflict with `--events -`: they print to standard output, or redirect the ranks'
@@ -64,7 +66,7 @@ pub(super) struct Flags {
     /// Start the proxies once and run the program as a script, whose launches share the hosts
     #[arg(long)]
     pool: bool,
-    /// Write the job's events to FILE as JSON lines; with -, in place of standard output
+    /// Write the events of the job or pool to FILE as JSON lines; with -, in place of standard output
     #[arg(long, value_name = "FILE")]
     pub(super) events: Option<PathBuf>,
 }
@@ -93,8 +95,14 @@ impl Flags {
                 ));
             }
         };
+        if self.events.as_deref() == Some(Path::new("-")) {
+            return Err(UsageError(
+                "--events - is not for --pool, whose script writes to standard output; name a file"
+                    .into(),
+            ));
+        }
         let mut typed = section.flags.iter().chain(words);
-        match typed.find(|word| word.0 != Group::Launch && !is_among(word, &FOR_A_POOL)) {
+        match typed.find(|word| word.0 != Group::Launch && !is_among(word, FOR_A_POOL)) {
             Some(word) => Err(UsageError(format!(
                 "{} is not for --pool; give it to the launches in the script",
                 name(word).display()

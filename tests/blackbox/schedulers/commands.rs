@@ -39,6 +39,22 @@ fn grid_engine_starts_every_other_host_from_the_first_with_qrsh() {
 }
 
 #[test]
+fn qrsh_sees_the_end_of_its_input_when_the_job_is_over() {
+    let Some(bed) = Hosts::new(3).stand_in().start() else {
+        return;
+    };
+    // The proxy leaves the stream non-blocking, so cat fails until it meets end-of-file.
+    bed.script(
+        "qrsh",
+        "ssh $2 \"$3\"; until cat &> /dev/null; do :; done; echo $2 >> ended",
+    );
+    let run = bed.rankrun("true");
+    let run = run.env("PE_HOSTFILE", bed.write("pe", PE_HOSTFILE));
+    run.run().success();
+    bed.sh("cat ended").run().lines(["b.test", "c"]);
+}
+
+#[test]
 fn a_parallel_environment_that_forbids_qrsh_falls_back_to_ssh_quoting_it() {
     let Some(bed) = Hosts::new(3).stand_in().start() else {
         return;

@@ -72,7 +72,7 @@ impl Pbs {
 }
 
 #[test]
-fn each_other_host_gets_one_spawn_on_its_first_line_with_only_a_ticket_and_then_an_obit() {
+fn each_other_host_gets_one_spawn_on_its_first_line_with_a_ticket_and_then_an_obit() {
     let Some(pbs) = Pbs::job("a a b b a c") else {
         return;
     };
@@ -81,7 +81,8 @@ fn each_other_host_gets_one_spawn_on_its_first_line_with_only_a_ticket_and_then_
         .run()
         .success()
         .lines(ranks);
-    let calls = "spawn 2 with RANKRUN_TICKET\nspawn 5 with RANKRUN_TICKET\nobit\nobit\n";
+    let calls =
+        "spawn 2 with RANKRUN_TICKET\nspawn 5 with RANKRUN_TICKET RANKRUN_PADDING\nobit\nobit\n";
     assert_eq!(pbs.0.read("pbs/log"), calls);
     assert_eq!(
         pbs.0.read("pbs/output"),
@@ -124,7 +125,7 @@ fn a_script_may_point_the_nodefile_variable_at_a_sorted_copy() {
 #[test]
 fn the_ticket_reaches_no_rank_argument_or_log_and_the_port_is_closed_once_ranks_run() {
     let Some(pbs) = Pbs::job("a b") else { return };
-    let rank = "env | grep -c ^RANKRUN_TICKET; ss -Htln | grep -vc -e :22 -e 127.0.0.1; ticket=$(grep -az TICKET= /proc/$PPID/environ | tr -d '\\0')
+    let rank = "env | grep -c -e ^RANKRUN_TICKET -e ^RANKRUN_PADDING; ss -Htln | grep -vc -e :22 -e 127.0.0.1; ticket=$(grep -az TICKET= /proc/$PPID/environ | tr -d '\\0')
         ps -eo args > args-$(hostname); echo ${ticket#*=} > ticket-$(hostname)";
     let done = pbs
         .sh("rankrun sh -c \"$RANK\"")

@@ -63,6 +63,7 @@ impl Bootstrap {
             },
             Self::Sge => Method {
                 passed_on_variables: Some(Variables::new),
+                lingers_on_open_input: true,
                 ..Method::new("sge", "qrsh", PerHost(qrsh_argv))
             },
             Self::Lsf => Method {
@@ -106,6 +107,12 @@ impl Bootstrap {
         self.method().passed_on_variables.is_some()
     }
 
+    /// Whether its command is slow to exit unless its standard input has ended. `qrsh` waits for
+    /// its input in steps of a second, and notices only between them that its task is gone.
+    pub(crate) fn lingers_on_open_input(self) -> bool {
+        self.method().lingers_on_open_input
+    }
+
     /// Whether one command starts all proxies, which then connect back to the launcher.
     pub fn connects_back(self) -> bool {
         matches!(self.method().start, Start::Batch(_))
@@ -126,6 +133,8 @@ pub(super) struct Method {
     pub(super) start: Start,
     can_fan_out: bool,
     is_container: bool,
+    /// See [`Bootstrap::lingers_on_open_input`].
+    lingers_on_open_input: bool,
     /// Whether it can log in as another user.
     pub(super) takes_user: bool,
     /// Whether its program takes the user's options. If not, they are for the fallback to ssh.
@@ -150,6 +159,7 @@ impl Method {
             start,
             can_fan_out: false,
             is_container: false,
+            lingers_on_open_input: false,
             takes_user: false,
             takes_options: true,
             retry: |_, _| Retry::No,

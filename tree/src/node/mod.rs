@@ -298,7 +298,13 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
         self.broadcast(Down::Shutdown { sweep });
         self.connector.close();
         self.held.close();
+        let ends_input =
+            self.host.is_none() && self.settings.bootstrap.kind.lingers_on_open_input();
         for child in self.children.values_mut() {
+            if ends_input {
+                // A link whose outbox is closed sends end-of-file after its last frame.
+                child.outbox = unbounded_channel().0;
+            }
             child.obit = None;
             child.hang_up.take_if(|_| !child.joined);
         }

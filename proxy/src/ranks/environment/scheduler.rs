@@ -8,11 +8,12 @@ use super::{ProgramEnvironment, VariableMap};
 
 /// Variables that describe the task or step that runs the proxies, and not the job or
 /// the host. Ranks keep the caller's values, or have none.
-const STEP_ONLY_VARIABLES: [&str; 37] = [
+const STEP_ONLY_VARIABLES: [&str; 38] = [
     "_",
     "OLDPWD",
     "PWD",
     "SHLVL",
+    "RANKRUN_PADDING",
     "RANKRUN_TICKET",
     "PBS_ENVIRONMENT",
     "JOB_SCRIPT",

@@ -29,6 +29,9 @@ use rankrun_process::Status;
 /// connection next has the same descriptor, which may be another launch's.
 const TORQUE_LINGER: Duration = Duration::from_secs(5);
 
+/// Compressed, this many random letters still fill a jumbo frame of 9,000 bytes.
+const PADDING_LETTERS: usize = 16 << 10;
+
 /// The file that holds the ticket for `pbs_tmrsh`'s tasks, once there is one.
 static TICKET_FILE: OnceLock<PathBuf> = OnceLock::new();
 
@@ -94,16 +97,26 @@ fn spawn_all(proxy: &OsStr, hosts: &[String]) -> Result<(), TmError> {
 
     // Nothing else is passed on: the launcher's own PBS variables would displace the task's.
     let ticket = Ticket::from_env().ok_or(TmError::NoTicket)?;
-    let environment = c_strings(&[format!("{}={}", Ticket::VARIABLE, ticket.reveal()).into()]);
+    let mut environment = vec![format!("{}={}", Ticket::VARIABLE, ticket.reveal()).into()];
+    let mut nodes = Vec::new();
     for host in hosts {
         match site::node_of(host, &lines) {
-            Some(node) => {
-                let args = role_args(proxy, Role::ConnectBack, host);
-                let asked = session.spawn(node, &args, &environment, TmRequest::Spawn(host));
-                asked.map_err(failed("tm_spawn"))?;
-            }
+            Some(node) => nodes.push((host, node)),
             None => report_host_failure(host, "the host is not part of this PBS job"),
         }
+    }
+    for (index, &(host, node)) in nodes.iter().enumerate() {
+        if index + 1 == nodes.len() && !site::is_torque() {
+            environment.extend(padding());
+        }
+        let args = role_args(proxy, Role::ConnectBack, host);
+        let asked = session.spawn(
+            node,
+            &args,
+            &c_strings(&environment),
+            TmRequest::Spawn(host),
+        );
+        asked.map_err(failed("tm_spawn"))?;
     }
     while let Some(answer) = session.next().map_err(failed("tm_poll"))? {
         match answer {
@@ -122,6 +135,19 @@ fn spawn_all(proxy: &OsStr, hosts: &[String]) -> Result<(), TmError> {
         }
     }
     Ok(())
+}
+
+/// A variable that makes a request fill a TCP segment, which saves 40 ms on OpenPBS.
+///
+/// The MoM writes a request's header and its body to `pbs_comm` separately, without `TCP_NODELAY`.
+/// Nagle's algorithm then holds the body, and later requests, until the header is acknowledged,
+/// which `pbs_comm`'s kernel delays. A full segment is sent and acknowledged at once, so padding the
+/// last request releases them all. The text is random because the MoM compresses large messages.
+fn padding() -> Option<OsString> {
+    let mut random = vec![0; PADDING_LETTERS];
+    getrandom::fill(&mut random).ok()?;
+    let letters = random.iter().map(|byte| char::from(b'a' + byte % 26));
+    Some(format!("RANKRUN_PADDING={}", String::from_iter(letters)).into())
 }
 
 fn open<T>(library: &mut Library) -> Result<TmSession<'_, T>, TmError> {

@@ -7,6 +7,7 @@
 mod embedder;
 mod floor;
 mod rows;
+mod scheduler;
 mod stopwatch;
 mod subject;
 mod table;
@@ -39,7 +40,7 @@ struct Options {
     #[arg(long, value_name = "SECONDS", default_value_t = 20)]
     timeout: u64,
     /// Time only these of the peers [default: all that are installed]
-    #[arg(long, value_delimiter = ',', value_parser = subject::PEERS.map(|mpi| mpi.name()))]
+    #[arg(long, value_delimiter = ',', value_parser = subject::LAUNCHERS.map(|mpi| mpi.name()))]
     peers: Vec<String>,
     /// Time another build of rankrun too
     #[arg(long, value_name = "PATH", value_parser = baseline)]
@@ -109,6 +110,7 @@ fn time(row: &Row, options: &Options) -> Option<Vec<Times>> {
     eprintln!("{}: {}", row.name, row.title);
     let bed = row.testbed()?;
     let program = row.program(&bed)?;
+    let _job = scheduler::allocate(row, &bed);
     let wanted = |subject: &Subject| match subject {
         Subject::Peer(mpi) => {
             options.peers.is_empty() || options.peers.contains(&mpi.name().into())

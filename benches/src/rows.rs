@@ -2,10 +2,11 @@
 
 use std::fs;
 
-use rankrun_tests::{Hosts, Mpi, Testbed};
+use rankrun_tests::{Hosts, Mpi, SlurmCluster, Testbed};
 
+use crate::scheduler;
 use crate::stopwatch::Reading;
-use crate::subject::{PEERS, Subject};
+use crate::subject::{LAUNCHERS, PEERS, Subject};
 
 /// Each flooding rank writes this many lines, of this many bytes.
 const LINES: usize = 250_000;
@@ -64,6 +65,10 @@ pub(crate) enum Place {
     StandIn(usize),
     /// This many hosts, reached by ssh.
     Ssh(usize),
+    /// A job of real Slurm on this many hosts, the launcher's among them.
+    Slurm(usize),
+    /// This many hosts of the PBS or Grid Engine job in which this program runs.
+    CallersJob(usize),
 }
 
 pub(crate) fn all() -> Vec<Row> {
@@ -83,6 +88,10 @@ pub(crate) fn all() -> Vec<Row> {
         ("hosts-exchange", "100 hosts, ssh stand-in, 4 ranks each and the exchange", 4, Exchange, StandIn(100), Some(1.5)),
         ("ssh-true", "24 hosts, real ssh, 1 rank each", 1, True, Ssh(24), None),
         ("ssh-exchange", "24 hosts, real ssh, 4 ranks each and the exchange", 4, Exchange, Ssh(24), Some(1.15)),
+        ("slurm-3", "Slurm, 3 hosts, 2 ranks each", 2, True, Slurm(3), None),
+        ("slurm-true", "Slurm, 100 hosts, 1 rank each", 1, True, Slurm(100), None),
+        ("slurm-exchange", "Slurm, 100 hosts, 4 ranks each and the exchange", 4, Exchange, Slurm(100), None),
+        ("job-3", "The caller's PBS or Grid Engine job, 3 hosts, 2 ranks each", 2, True, CallersJob(3), None),
         ("pool-here", "1 rank inside a pool; Open MPI 5 is `prun` on a running `prte`", 1, Again, Here, Some(10.0)),
         ("pool-ssh", "8 hosts, real ssh, 1 rank each, inside a pool", 1, Again, Ssh(8), Some(10.0)),
         ("library", "1,000 one-rank jobs through the library; the aim is 1000 ms", 1000, Jobs, Here, None),
@@ -120,12 +129,16 @@ pub(crate) fn all() -> Vec<Row> {
 }
 
 impl Row {
-    /// One more host than the row names: the launcher's, which gets no ranks.
+    /// For ssh, one more host than the row names: the launcher's, which gets no ranks.
     pub(crate) fn testbed(&self) -> Option<Testbed> {
         match self.place {
             Place::Here => Some(Testbed::local()),
             Place::StandIn(count) => Hosts::new(count + 1).stand_in().start(),
             Place::Ssh(count) => Hosts::new(count + 1).start(),
+            Place::Slurm(count) => {
+                SlurmCluster::require().and_then(|()| Hosts::new(count).stand_in().start())
+            }
+            Place::CallersJob(_) => scheduler::is_in_job().then(Testbed::local),
         }
     }
 
@@ -170,23 +183,29 @@ impl Row {
     }
 
     pub(crate) fn subjects(&self) -> impl Iterator<Item = Subject> {
-        let peers = PEERS.into_iter().filter(|&peer| match (self.work, peer) {
-            (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
-            (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
-            (Work::Again, _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
-            (Work::Jobs | Work::Check | Work::DryRun(_), _) => false,
-            // MVAPICH's launcher is one more Hydra, and Open MPI's serves no PMI-1.
-            (_, Mpi::Mvapich) => false,
-            (
-                Work::Exchange | Work::Exchange2 | Work::Interrupted,
-                Mpi::OpenMpi4 | Mpi::OpenMpi5,
-            ) => false,
-            // Open MPI's files have other names and contents.
-            (Work::FloodToFiles, Mpi::OpenMpi4 | Mpi::OpenMpi5) => false,
-            _ => true,
-        });
+        let is_slurm = matches!(self.place, Place::Slurm(_));
+        let peers = LAUNCHERS
+            .into_iter()
+            .filter(move |&peer| match (self.work, peer) {
+                (_, Mpi::SlurmPmi2) => is_slurm,
+                (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
+                (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
+                (Work::Again, _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
+                (Work::Jobs | Work::Check | Work::DryRun(_), _) => false,
+                // MVAPICH's launcher is one more Hydra, and Open MPI's serves no PMI-1.
+                (_, Mpi::Mvapich) => false,
+                (
+                    Work::Exchange | Work::Exchange2 | Work::Interrupted,
+                    Mpi::OpenMpi4 | Mpi::OpenMpi5,
+                ) => false,
+                // Open MPI's files have other names and contents.
+                (Work::FloodToFiles, Mpi::OpenMpi4 | Mpi::OpenMpi5) => false,
+                _ => true,
+            });
         let peers = peers.filter(|peer| peer.launcher().exists());
         let has_floor = match self.work {
+            _ if matches!(self.place, Place::CallersJob(_)) => false,
+            _ if is_slurm => self.work == Work::True,
             Work::True | Work::Bound | Work::Again | Work::Jobs => true,
             Work::Exchange | Work::Flood | Work::LabelledFlood => true,
             Work::Input => self.place == Place::Here,

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use rankrun_tests::{Mpi, Testbed};
 
 use crate::rows::{INPUT, Place, Row, Work};
-use crate::{embedder, floor};
+use crate::{embedder, floor, scheduler};
 
-/// The libraries whose launchers are timed.
+/// The MPI libraries whose launchers are timed.
 pub(crate) const PEERS: [Mpi; 6] = [
     Mpi::Mpich4,
     Mpi::Mpich5,
@@ -18,6 +18,12 @@ pub(crate) const PEERS: [Mpi; 6] = [
     Mpi::OpenMpi4,
     Mpi::OpenMpi5,
 ];
+
+/// Those, and `srun`.
+pub(crate) const LAUNCHERS: [Mpi; 7] = {
+    let [a, b, c, d, e, f] = PEERS;
+    [a, b, c, d, e, f, Mpi::SlurmPmi2]
+};
 
 /// One column of the table.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +70,9 @@ impl Subject {
     /// A command that runs its further arguments, once it has arranged their input, or has brought up
     /// what this subject keeps between launches and launched once.
     pub(crate) fn wrapper(self, row: &Row, bed: &Testbed) -> Vec<String> {
+        if let Some(inside_job) = scheduler::wrapper(row) {
+            return inside_job;
+        }
         let hosts = bed
             .names()
             .get(1..)
@@ -88,6 +97,31 @@ impl Subject {
         ["sh", "-c", &script, "sh"].map(String::from).into()
     }
 
+    /// The launcher and its flags inside a scheduler's job, from which it takes the hosts.
+    fn in_job(self, hosts: usize, row: &Row) -> (PathBuf, String) {
+        let size = hosts * row.ranks;
+        match self {
+            // The least that Slurm takes to start anything on every host.
+            Self::Floor => (
+                Mpi::SlurmPmi2.launcher(),
+                format!("--ntasks-per-node=1 -n {hosts}"),
+            ),
+            Self::Peer(mpi @ Mpi::SlurmPmi2) if row.work == Work::Exchange => {
+                (mpi.launcher(), format!("--mpi=pmi2 -n {size}"))
+            }
+            Self::Peer(mpi @ (Mpi::OpenMpi4 | Mpi::OpenMpi5)) => (
+                mpi.launcher(),
+                format!("--allow-run-as-root --bind-to none -n {size}"),
+            ),
+            Self::Peer(mpi) => (mpi.launcher(), format!("-n {size}")),
+            Self::Baseline(path) => (path.into(), format!("-n {size}")),
+            Self::Rankrun => (
+                rankrun_tests::binaries().join("rankrun"),
+                format!("-n {size}"),
+            ),
+        }
+    }
+
     /// The command line, up to the program.
     pub(crate) fn launch(self, row: &Row, bed: &Testbed) -> Vec<String> {
         let names = bed.names();
@@ -96,6 +130,9 @@ impl Subject {
         let size = each * hosts.len().max(1);
 
         let (program, flags) = match self {
+            _ if let Place::Slurm(hosts) | Place::CallersJob(hosts) = row.place => {
+                self.in_job(hosts, row)
+            }
             Self::Floor => return floor::command(row, hosts),
             Self::Rankrun if row.work == Work::Jobs => {
                 let this = std::env::current_exe().expect("this program's path");

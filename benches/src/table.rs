@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::rows::Row;
-use crate::subject::{PEERS, Subject};
+use crate::subject::{LAUNCHERS, Subject};
 
 /// One subject's runs of one row.
 pub(crate) struct Times {
@@ -47,7 +47,7 @@ impl Times {
 pub(crate) fn markdown(results: &[(&Row, Vec<Times>)], baseline: Option<Subject>) -> String {
     let mut columns = vec![Subject::Rankrun];
     columns.extend(baseline);
-    columns.extend(PEERS.map(Subject::Peer));
+    columns.extend(LAUNCHERS.map(Subject::Peer));
     columns.push(Subject::Floor);
     columns.retain(|&column| results.iter().any(|(_, all)| of(all, column).is_some()));
 
@@ -69,7 +69,7 @@ pub(crate) fn markdown(results: &[(&Row, Vec<Times>)], baseline: Option<Subject>
     for (row, all) in results {
         let median = |subject| of(all, subject)?.median();
         let ours = median(Subject::Rankrun);
-        let peers = PEERS
+        let peers = LAUNCHERS
             .into_iter()
             .filter_map(|peer| median(Subject::Peer(peer)));
         let ratio = |over: Option<f64>, under: Option<f64>| Some(format!("{:.2}x", over? / under?));

@@ -29,6 +29,7 @@ mod mpi;
 mod process;
 mod run;
 mod running;
+mod slurm;
 mod workspace;
 
 use std::io::Write;
@@ -43,6 +44,7 @@ pub use nix::sys::signal::Signal;
 pub use process::Process;
 pub use run::Run;
 pub use running::Running;
+pub use slurm::SlurmCluster;
 pub use workspace::{binaries, cache, repository};
 
 /// How long anything may take, unless a test says otherwise. It only catches hangs, so it is long

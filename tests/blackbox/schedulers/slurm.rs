@@ -1,23 +1,15 @@
 //! A real Slurm on three test hosts, with jobs from a user who is not root.
-//!
-//! Its daemons run inside the hosts, on a configuration and a key made for the one test.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::fs;
 
-use rankrun_tests::{Finished, Hosts, Mpi, Run, Running, Signal, Testbed, eventually, require};
+use rankrun_tests::{Finished, Hosts, Mpi, Run, Signal, SlurmCluster, Testbed, eventually};
 
+use super::tree::{kill_proxy, links_of};
 use super::{CHECKPOINTING, COUNTING, SIDE_BY_SIDE, SIDE_BY_SIDE_PRINTS, await_witnesses};
 
 /// Hosts whose ssh refuses every login, so that only Slurm can start anything.
 fn hosts() -> Option<Testbed> {
-    let daemons = [
-        "/usr/sbin/slurmctld",
-        "/usr/sbin/slurmd",
-        "/usr/sbin/munged",
-    ];
-    require(daemons.iter().all(|path| Path::new(path).exists()), "Slurm")?;
+    SlurmCluster::require()?;
     let bed = Hosts::new(3).stand_in().start()?;
     bed.write(bed.etc_ssh().join("only-from"), "nowhere");
     Some(bed)
@@ -25,11 +17,7 @@ fn hosts() -> Option<Testbed> {
 
 struct Slurm<'bed> {
     bed: &'bed Testbed,
-    _daemons: Vec<Running<'bed>>,
-}
-
-fn configured<'bed>(run: Run<'bed>, bed: &Testbed) -> Run<'bed> {
-    run.env("SLURM_CONF", bed.home().join("slurm.conf"))
+    cluster: SlurmCluster<'bed>,
 }
 
 impl<'bed> Slurm<'bed> {
@@ -60,51 +48,13 @@ impl<'bed> Slurm<'bed> {
     }
 
     fn with(bed: &'bed Testbed, settings: &str) -> Self {
-        let sh = |script: &str| configured(bed.sh(script), bed);
-        let home = bed.home().display().to_string();
-        let configuration = format!(
-            "ClusterName=test
-            SlurmctldHost=a
-            SlurmUser=root
-            AuthInfo=socket={home}/munge
-            StateSaveLocation=/run/state
-            SlurmdSpoolDir=/run/spool
-            ProctrackType=proctrack/linuxproc
-            SelectType=select/cons_tres
-            SelectTypeParameters=CR_Core
-            SchedulerParameters=batch_sched_delay=0
-            MailProg=/bin/true
-            PartitionName=all Nodes=ALL Default=YES
-            {settings}"
-        );
-        bed.write(bed.home().join("slurm.conf"), configuration);
-        let key = bed.write(bed.home().join("key"), home.repeat(2));
-        fs::set_permissions(key, Permissions::from_mode(0o600)).unwrap();
-
-        let munge = "exec munged --foreground --force --socket ~/munge --key-file ~/key \
-            --pid-file /run/munge.pid --seed-file /run/munge.seed";
-        let mut daemons = vec![sh(munge).start()];
-        daemons[0].wait_until("munge listens", || bed.home().join("munge").exists());
-        daemons.push(sh("exec slurmctld -D").start());
-        daemons[1].wait_until("slurmctld listens", || {
-            sh("ss -Htln | grep -q :6817").run().code == 0
-        });
-        daemons.extend(
-            bed.names()
-                .iter()
-                .map(|host| sh("exec slurmd -D").on(host).start()),
-        );
-        daemons[1].wait_until("the hosts are idle", || {
-            sh("sinfo -ho '%t %D'").run().stdout == "idle 3\n"
-        });
-        Self {
-            bed,
-            _daemons: daemons,
-        }
+        let cluster = SlurmCluster::start(bed, settings);
+        Self { bed, cluster }
     }
 
     fn user(&self, script: &str) -> Run<'_> {
-        configured(self.bed.sh(script), self.bed).unprivileged()
+        let run = self.bed.sh(script).unprivileged();
+        run.env("SLURM_CONF", &self.cluster.configuration)
     }
 
     /// Submits a job script, and returns the job's id.
@@ -164,6 +114,17 @@ fn a_plain_launch_runs_the_jobs_tasks_in_one_step_with_any_mpi() {
         let done = slurm.batch("-N3", &format!("rankrun {program} | grep -c 'of 3'"));
         done.success().prints("3\n");
     }
+}
+
+#[test]
+fn the_tasks_of_one_step_form_a_tree_and_a_killed_leaf_is_named_in_sruns_words() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    slurm.submit("-N3", "rankrun --fan-out 1 rank init fence say=ready hang");
+    slurm.wait_for_output("ready", 3);
+    eventually("c has a link only to b", || links_of(&bed, "c") == "c: b");
+    kill_proxy(&bed, "c");
+    slurm.outcome().status(125).says(["lost c", "srun"]);
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn release(bed: &Testbed, job: Running<'_>) -> rankrun_tests::Finished {
     done
 }
 
-fn kill_proxy(bed: &Testbed, host: &str) {
+pub(super) fn kill_proxy(bed: &Testbed, host: &str) {
     let proxies = bed.processes_on(host).into_iter();
     let proxies = Vec::from_iter(proxies.filter(|process| process.is("rankrun")));
     let is_worker = |process: &&rankrun_tests::Process| {

@@ -80,6 +80,7 @@ pub use self::report::check::{Check, HostCheck};
 pub use self::report::event::{Event, Notice, RankExit};
 pub use self::report::outcome::{BAD_USAGE, Failure, Outcome};
 pub use self::report::pool::{FinishedLaunch, PoolEvent, PoolLaunch, PoolSummary};
+pub use self::report::restart::{Replacement, Restart};
 pub use self::report::survey::{RankStatus, Stall, StallReason, StartupTimes, Summary, Survey};
 pub use self::run::control::MAX_FENCE_BYTES;
 pub use self::run::handle::{Captured, Controller, RunningJob};

@@ -356,3 +356,19 @@ fn embedders_get_no_dependency_that_they_do_not_need() {
         }
     }
 }
+
+#[test]
+fn an_outcome_is_the_last_attempts_and_tells_of_the_earlier_ones() {
+    run(async {
+        let mut job = sh(
+            1,
+            "echo $RANKRUN_RESTART_COUNT; exit $((2 - RANKRUN_RESTART_COUNT))",
+        );
+        let done = job.restarts(5).output().await;
+        assert_eq!(done.stdout, b"0\n1\n2\n");
+        assert!(done.outcome.success() && done.outcome.exits.len() == 1);
+        let earlier = done.outcome.restarts.iter();
+        let earlier = earlier.map(|restart| (restart.number, restart.failures[0].code()));
+        assert!(earlier.eq([(1, 2), (2, 1)]));
+    });
+}

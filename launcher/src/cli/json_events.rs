@@ -67,9 +67,17 @@ enum Body<'a> {
         message: String,
     },
     Failed(Cause<'a>),
+    Restarted {
+        restart: u32,
+        limit: u32,
+        message: String,
+        failures: Vec<Cause<'a>>,
+        replacements: Vec<Spare<'a>>,
+    },
     Finished {
         status: u8,
         success: bool,
+        restarts: usize,
         wall_time: f64,
         cpu_time: f64,
         peak_memory: u64,
@@ -126,6 +134,14 @@ struct Suspect<'a> {
     pid: u32,
     phase: &'static str,
     activity: &'static str,
+}
+
+/// A spare host that has taken over the ranks of `host`.
+#[derive(Serialize)]
+struct Spare<'a> {
+    host: &'a str,
+    spare: &'a str,
+    problem: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -207,6 +223,21 @@ impl JsonEvents {
                 message: notice.to_string(),
             },
             Event::Failed(ref failure) => Body::Failed(cause(failure)),
+            Event::Restarted(ref restart) => {
+                self.started.clear();
+                let replacements = restart.replacements.iter().map(|made| Spare {
+                    host: &made.host,
+                    spare: &made.spare,
+                    problem: made.problem.as_deref(),
+                });
+                Body::Restarted {
+                    restart: restart.number,
+                    limit: restart.limit,
+                    message: restart.to_string(),
+                    failures: restart.failures.iter().map(cause).collect(),
+                    replacements: replacements.collect(),
+                }
+            }
             Event::Finished(ref outcome) => self.record(outcome),
             _ => return None,
         };
@@ -277,6 +308,7 @@ impl JsonEvents {
         Body::Finished {
             status: outcome.code(),
             success: outcome.success(),
+            restarts: outcome.restarts.len(),
             wall_time: seconds(outcome.wall_time),
             cpu_time: seconds(usages().map(|usage| usage.cpu_time).sum()),
             peak_memory: usages().map(|usage| usage.peak_memory).max().unwrap_or(0),

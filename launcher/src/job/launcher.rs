@@ -25,7 +25,7 @@ pub struct Launcher {
     local_proxy: Arc<Mutex<Option<LocalProxy>>>,
     fan_out: u32,
     pub(crate) start_timeout: Duration,
-    link_timeout: Duration,
+    pub(crate) link_timeout: Duration,
 }
 
 impl Default for Launcher {

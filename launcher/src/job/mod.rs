@@ -5,6 +5,7 @@ mod command_line;
 pub(crate) mod environment;
 pub(crate) mod launcher;
 pub(crate) mod program;
+mod restarts;
 pub(crate) mod script;
 mod streams;
 
@@ -58,6 +59,8 @@ pub struct Job {
     pub(crate) stacks: bool,
     pub(crate) stall_timeout: Option<Duration>,
     pub(crate) skip_bad_hosts: bool,
+    pub(crate) restarts: u32,
+    pub(crate) spare_hosts: u32,
     pub(crate) health_command: Option<String>,
     pub(crate) abort_on_failure: Option<bool>,
     pub(crate) pmi_port: bool,
@@ -103,6 +106,8 @@ impl From<Program> for Job {
             stacks: false,
             stall_timeout: Some(Duration::from_secs(30)),
             skip_bad_hosts: false,
+            restarts: 0,
+            spare_hosts: 0,
             health_command: None,
             abort_on_failure: None,
             pmi_port: false,

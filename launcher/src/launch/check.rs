@@ -9,6 +9,7 @@ use rankrun_tree::protocol::{
     CheckKind, CheckResult, CheckResults, CheckSpec, HostId, LinkFailure, Query, QueryAnswer,
 };
 
+use super::query::Answers;
 use super::{Failures, Launch, Prepared, Purpose};
 use crate::hosts::{Entry, key};
 use crate::placement::{Host, Placement, Run};
@@ -66,23 +67,10 @@ impl Launch {
             failures,
         } = &prepared;
         let hosts = &placement.hosts;
-        let query = Query::Check(Arc::new(CheckSpec {
-            world: self.describe(&with_rank_on_every_host(placement), ids)?,
-            health_command: self.job.health_command.clone(),
-            is_quick: false,
-        }));
-        let extract = |answer| match answer {
-            QueryAnswer::Check(results) => Some(with_clock(results)),
-            _ => None,
-        };
-        let found = self.ask(hosts, ids, query, limit, extract).await?;
+        let found = self.examine(placement, ids, false, limit).await?;
 
         let failures = [&failures[..], &found.failures].concat();
-        for failure in &failures {
-            if let Failure::HostLost { hosts, .. } = failure {
-                lost.extend(hosts.iter().cloned());
-            }
-        }
+        note_lost(&failures, lost);
         let has_cut_off = (hosts.iter().zip(&found.by_host))
             .any(|(host, answer)| answer.is_none() && link_failure(host, &failures).is_none());
         let now = self.clock.now();
@@ -110,6 +98,62 @@ impl Launch {
         });
         let hosts = hosts.collect();
         Ok((Check { hosts }, prepared, has_cut_off))
+    }
+
+    /// Has each host that has an id check itself.
+    async fn examine(
+        &mut self,
+        placement: &Placement,
+        ids: &[Option<HostId>],
+        is_quick: bool,
+        limit: Option<Duration>,
+    ) -> Result<Answers<Vec<CheckResult>>, Failure> {
+        let query = Query::Check(Arc::new(CheckSpec {
+            world: self.describe(&with_rank_on_every_host(placement), ids)?,
+            health_command: self.job.health_command.clone(),
+            is_quick,
+        }));
+        let extract = |answer| match answer {
+            QueryAnswer::Check(results) => Some(with_clock(results)),
+            _ => None,
+        };
+        self.ask(&placement.hosts, ids, query, limit, extract).await
+    }
+
+    /// Reaches the `wanted` hosts, those that are down too, and checks them quickly. Returns each
+    /// result with its host's index. A host has none if its parent in the tree was lost meanwhile.
+    pub(super) async fn check_for_restart(
+        &mut self,
+        placement: &Placement,
+        wanted: &[bool],
+    ) -> Result<Vec<(usize, HostCheck)>, Failures> {
+        let hosts = &placement.hosts;
+        let reached = self.reach(hosts, wanted, Purpose::Recover(None)).await?;
+        let found = self
+            .examine(placement, &reached.by_host, true, None)
+            .await?;
+        let failures = [reached.failures, found.failures].concat();
+        let has_new_loss = note_lost(&failures, &mut self.spares.lost);
+        let (mut checks, mut bad) = (Vec::new(), Vec::new());
+        for (index, (host, results)) in hosts.iter().zip(found.by_host).enumerate() {
+            let may_be_cut_off = has_new_loss && link_failure(host, &failures).is_none();
+            let results = match results {
+                Some(results) => results,
+                None if !wanted[index] || may_be_cut_off => continue,
+                None => vec![unreachable(host, &failures, "its proxy is lost".into())],
+            };
+            let check = HostCheck {
+                name: host.name.clone(),
+                cores: None,
+                results,
+            };
+            bad.extend(reached.by_host[index].filter(|_| !check.passed()));
+            checks.push((index, check));
+        }
+        if !bad.is_empty() {
+            self.session.send(ToSession::Evict(bad));
+        }
+        Ok(checks)
     }
 
     /// Leaves the hosts that fail a check out of the launch, if its ranks fit on the others. They
@@ -149,7 +193,10 @@ impl Launch {
             .map(|(host, ranks)| (key(&host.name), (host.cores.unwrap_or(1), ranks)))
             .collect();
         let known = |host: &Host| good.get(&key(&host.name)).copied().unwrap_or((1, 0));
-        let request = self.request_with_pool_hosts();
+        let mut request = self.request_with_pool_hosts();
+        if self.job.hold_back_spares(&mut request).is_err() {
+            return Some("only its spare hosts would be left".into());
+        }
         let placed = request.hosts().and_then(|hosts| {
             request.place(&hosts.iter().map(|host| known(host).0).collect::<Vec<_>>())
         });
@@ -165,6 +212,17 @@ impl Launch {
                 .then(|| format!("{name} would get {ranks} ranks, and has room for {room}"))
         })
     }
+}
+
+/// Adds the hosts that `failures` name as lost to `lost`. Returns whether any is new there.
+pub(crate) fn note_lost(failures: &[Failure], lost: &mut BTreeSet<String>) -> bool {
+    let before = lost.len();
+    for failure in failures {
+        if let Failure::HostLost { hosts, .. } = failure {
+            lost.extend(hosts.iter().cloned());
+        }
+    }
+    lost.len() > before
 }
 
 /// Gives each idle host one rank, so that it is checked too: it may have to replace a bad host.

@@ -246,6 +246,22 @@ impl Launch {
         self.inbox().complete(time_limit, work, held).await
     }
 
+    /// Waits, without ranks, until `due`. An error means that the launch is ended.
+    pub(crate) async fn pause_until(&mut self, due: Duration) -> Result<(), Failure> {
+        while let Some(message) = self.receive(Some(due)).await? {
+            if let FromSession::Changed(id, state) = message {
+                self.note_host_change(id, None, &state);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the owner resumes a launch that was suspended when its ranks ended.
+    pub(crate) async fn await_resume(&mut self) -> Result<(), Failure> {
+        let time_limit = self.time_limit;
+        self.inbox().await_resume(time_limit).await
+    }
+
     /// The session's next message, or `None` at `deadline`. An error means that the launch is ended.
     pub(super) async fn receive(
         &mut self,

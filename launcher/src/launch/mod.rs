@@ -3,10 +3,11 @@
 //! [`pipeline`] has the sequence of steps and is the place to start reading. [`reach`], [`query`],
 //! [`slot_request`] and [`spec`] are its steps. [`check`], [`plan`] and [`pool_start`] are its
 //! callers that start no rank; the callers that do are in `run`. Whenever a launch waits, it does so
-//! in its [`inbox`].
+//! in its [`inbox`]. Before a restart, [`lost_hosts`] and [`spares`] get the hosts ready.
 
 mod check;
 pub(crate) mod inbox;
+mod lost_hosts;
 mod pipeline;
 pub(crate) mod plan;
 mod pool_start;
@@ -15,6 +16,7 @@ mod reach;
 mod rendezvous;
 mod slot_request;
 mod slots_per_rank;
+mod spares;
 pub(crate) mod spec;
 
 use std::sync::Arc;
@@ -25,6 +27,7 @@ use rankrun_process::clock::Clock;
 use rankrun_tree::protocol::HostId;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+pub(crate) use self::check::note_lost;
 use self::inbox::Inbox;
 pub(crate) use self::inbox::{Command, RankCommand};
 pub(crate) use self::pipeline::{Parent, Prepared, Purpose};
@@ -47,6 +50,8 @@ pub(crate) struct Launch {
     pub(crate) startup: crate::StartupTimes,
     /// The id of the launcher's own host, once the launch has reached it.
     pub(crate) local_host: Option<HostId>,
+    /// Whether that host has lost its first proxy, which alone can be handed a descriptor.
+    pub(crate) has_lost_local_proxy: bool,
     /// The job's time limit while it is being enforced, which is not during a wait for slots.
     time_limit: Option<Duration>,
     /// The job's binding request, adjusted for where its hosts and slots came from.
@@ -58,6 +63,12 @@ pub(crate) struct Launch {
     /// The parts of a pool's hosts that the launch's slots stand for.
     shares: Vec<(HostId, Share)>,
     queries_sent: u32,
+    /// How often the job has been restarted.
+    pub(crate) restart_count: u32,
+    /// Where the ranks of the latest attempt were placed.
+    last_placement: Option<Arc<placement::Placement>>,
+    pub(crate) spares: spares::Spares,
+    pub(crate) lost_hosts: lost_hosts::LostHosts,
 }
 
 impl Launch {
@@ -78,9 +89,14 @@ impl Launch {
             clock: Clock::default(),
             startup: Default::default(),
             local_host: None,
+            has_lost_local_proxy: false,
             bad_hosts: Vec::new(),
             shares: Vec::new(),
             queries_sent: 0,
+            restart_count: 0,
+            last_placement: None,
+            spares: Default::default(),
+            lost_hosts: Default::default(),
         }
     }
 

@@ -2,7 +2,8 @@
 //! ranks, describe.
 //!
 //! A run, a pool's start, a spawn, a check and a dry run all take these steps. Every way in which
-//! they differ follows from their [`Purpose`].
+//! they differ follows from their [`Purpose`]. A restart is a run that keeps its slots, and starts
+//! from the placement of the attempt before it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,12 +27,14 @@ pub(crate) enum Purpose {
     Check(Option<Duration>),
     /// To show where the ranks would run. A large job's hosts are not contacted.
     DryRun,
+    /// To find out which hosts can be reached, those that were down too, by this time.
+    Recover(Option<Duration>),
 }
 
 impl Purpose {
     /// Whether a host that fails is a finding to report, and does not end the launch.
     pub(super) fn tolerates_bad_hosts(self) -> bool {
-        matches!(self, Self::Check(_) | Self::DryRun)
+        matches!(self, Self::Check(_) | Self::DryRun | Self::Recover(_))
     }
 
     /// When to go on without the hosts that have not answered a query.
@@ -67,15 +70,23 @@ impl Launch {
     pub(crate) async fn prepare(&mut self, purpose: Purpose) -> Result<Prepared, Failures> {
         let job = self.job.clone();
         let is_check = matches!(purpose, Purpose::Check(_));
-        if purpose == Purpose::Run && job.skip_bad_hosts {
+        let is_first_run = purpose == Purpose::Run && self.last_placement.is_none();
+        if is_first_run && job.skip_bad_hosts {
             self.skip_bad_hosts().await?;
         }
+        let fixed = match self.last_placement.clone() {
+            Some(last) => Some(self.mend_placement(&last).await?),
+            None => job.placement.clone(),
+        };
 
         // Resolve the hosts. They are reached first only if their cores must be counted.
-        let request = self.request_with_pool_hosts();
+        let mut request = self.request_with_pool_hosts();
+        if is_first_run || purpose == Purpose::DryRun {
+            self.spares.hosts = job.hold_back_spares(&mut request)?;
+        }
         let (mut reached, mut cores) = (Answers::none(0), Answers::none(0));
-        if is_check || job.placement.is_none() && request.needs_cores() {
-            let hosts = match &job.placement {
+        if is_check || fixed.is_none() && request.needs_cores() {
+            let hosts = match &fixed {
                 Some(fixed) => fixed.hosts.clone(),
                 None => request.hosts()?,
             };
@@ -88,17 +99,23 @@ impl Launch {
         }
 
         // Place the ranks.
-        let mut placement = match &job.placement {
-            Some(fixed) => fixed.clone(),
+        let mut placement = match fixed {
+            Some(fixed) => fixed,
             None => request.place(&self.cores_to_assume(&cores.by_host, purpose)?)?,
         };
         spec::validate_placement(&job, &placement)?;
         if purpose != Purpose::DryRun {
             spec::validate_launch(&job, &placement)?;
         }
-        if purpose == Purpose::Run {
-            let request = job.placement.is_none().then_some(request);
-            placement = self.take_slots(request, placement).await?;
+        if is_first_run {
+            if self.spares.hosts.is_empty() {
+                let request = job.placement.is_none().then_some(request);
+                placement = self.take_slots(request, placement).await?;
+            } else {
+                self.take_slots_with_spares(&request, &mut placement)
+                    .await?;
+                self.reach_with_spares(&mut placement).await?;
+            }
             if self.session.pool_hosts.is_some() {
                 let _ = self.events.send(crate::Event::Admitted);
             }
@@ -117,12 +134,27 @@ impl Launch {
             };
             reached = self.reach(&placement.hosts, &wanted, purpose).await?;
         }
+        let placement = Arc::new(placement);
+        if purpose == Purpose::Run {
+            self.last_placement = Some(placement.clone());
+        }
         Ok(Prepared {
-            placement: Arc::new(placement),
+            placement,
             ids: reached.by_host,
             cores: cores.by_host,
             failures: reached.failures,
         })
+    }
+
+    /// The placement for a restart: the `last` one, once no rank of it is left, on hosts that pass
+    /// a check.
+    async fn mend_placement(&mut self, last: &Placement) -> Result<Placement, Failures> {
+        self.await_lost_hosts(&last.hosts).await?;
+        let mut placement = last.clone();
+        self.replace_bad_hosts(&mut placement).await?;
+        // The spares have changed with it, even if this pass through the pipeline fails later.
+        self.last_placement = Some(Arc::new(placement.clone()));
+        Ok(placement)
     }
 
     /// The last step: describes a world that is to run, with all that its job, its slots and its
@@ -138,6 +170,8 @@ impl Launch {
         spec.stdio.idle_timeout = self.job.idle_timeout;
         match parent {
             None => {
+                spec.restarts.count = self.restart_count;
+                spec.restarts.limit = self.job.restarts;
                 spec.shares = self.shares.clone();
                 spec.caller_context = self.session.caller_context.clone();
                 // No host replaces an earlier job's output unless every host can start its ranks.
@@ -147,12 +181,15 @@ impl Launch {
             Some(parent) => {
                 spec.world.parent = Some(parent.spec.world.name.clone());
                 spec.world.preput = parent.preput;
+                spec.restarts = parent.spec.restarts;
                 spec.caller_context = parent.spec.caller_context.clone();
                 spec.on_terminal = parent.spec.on_terminal;
                 spec.pmix = parent.spec.pmix;
                 spec.pmix.parent = Some(parent.rank);
             }
         }
+        // The launcher must know each host's proxy before that starts ranks; see `lost_hosts`.
+        spec.hold |= spec.restarts.limit > 0;
         Ok(spec)
     }
 

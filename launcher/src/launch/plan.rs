@@ -78,7 +78,8 @@ impl Job {
         let placement = match self.placement.clone() {
             Some(placement) => placement,
             None => {
-                let wanted = self.placement_request();
+                let mut wanted = self.placement_request();
+                self.hold_back_spares(&mut wanted)?;
                 let cores = slots(&request, &machine).map_err(invalid)?;
                 wanted.place(&vec![cores; wanted.hosts()?.len()])?
             }

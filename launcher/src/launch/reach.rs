@@ -37,14 +37,17 @@ impl Launch {
         let request = wanted
             .iter()
             .map(|&index| (hosts[index].clone(), is_local[index]));
-        self.session.send(ToSession::Reach(request.collect()));
+        self.session.send(match purpose {
+            Purpose::Recover(_) => ToSession::ReachAgain(request.collect()),
+            _ => ToSession::Reach(request.collect()),
+        });
         let mut changes = loop {
             if let Some(FromSession::HostIds(states)) = self.receive(None).await? {
                 break states;
             }
         };
 
-        let mut ids = vec![None; hosts.len()];
+        let (mut ids, earlier_local) = (vec![None; hosts.len()], self.local_host);
         // Two names of the launcher's host share an id; messages use the first.
         let mut index_of: HashMap<HostId, usize> = HashMap::new();
         for (&index, &(id, _)) in wanted.iter().zip(&changes) {
@@ -54,6 +57,10 @@ impl Launch {
                 self.local_host = Some(id);
             }
         }
+        // The local proxy starts at the first reach, so at a later one it starts anew.
+        let is_local_start =
+            |(id, state): &(_, _)| Some(*id) == earlier_local && *state != HostState::Up;
+        self.has_lost_local_proxy |= changes.iter().any(is_local_start);
         let mut waiting = index_of.clone();
         let (mut causes, mut down) = (FailureLog::default(), BTreeSet::new());
         let start = self.clock.now();
@@ -77,6 +84,7 @@ impl Launch {
                 // A dead host must not use up the time that the others need for their answers.
                 Purpose::Check(limit) => limit.map(|limit| limit / 2),
                 Purpose::DryRun => None,
+                Purpose::Recover(deadline) => deadline,
             };
             if waiting.is_empty() {
                 self.startup.reaching += began.elapsed();

@@ -98,6 +98,59 @@ impl Launch {
         }
     }
 
+    /// As [`take_slots`](Self::take_slots), for a job with spare hosts. On each spare it holds
+    /// the slots to replace any one host. If it moves, every host's ranks move together.
+    pub(super) async fn take_slots_with_spares(
+        &mut self,
+        request: &PlacementRequest,
+        placement: &mut Placement,
+    ) -> Result<(), Failure> {
+        let pool_hosts = self.session.pool_hosts.clone();
+        let Some(pool_hosts) = pool_hosts.filter(|pool| !holds_no_slots(&self.job, pool.outer_job))
+        else {
+            return Ok(());
+        };
+        let most = placement.ranks_by_host().into_iter().max().unwrap_or(1);
+        let mut all = placement.clone();
+        for spare in &self.spares.hosts {
+            all.runs.push(placement::Run {
+                host: all.hosts.len() as u32,
+                part: 0,
+                count: most,
+            });
+            all.hosts.push(spare.clone());
+        }
+        let is_local = local_hosts(&self.job, &all.hosts);
+        let ids = pool_hosts.find(all.hosts.iter().zip(is_local));
+        let needs = self.needs(&pool_hosts, &all, &ids).await?;
+        let mut wanted = slot_request(&self.job, &needs, Some(request), &all, &ids, false);
+        if wanted.relocation != RelocationPolicy::Nowhere {
+            wanted.relocation = RelocationPolicy::SameCounts;
+        }
+        let grants = loop {
+            match self.await_answer(Some(wanted.clone()), all.size()).await? {
+                SlotAnswer::Granted(grants) => break grants,
+                SlotAnswer::Down(_) => wanted.retries_hosts = true,
+            }
+        };
+        self.keep_shares(&pool_hosts, &grants);
+
+        // The grants are in the order of the hosts that they stand for.
+        let mut ids = ids;
+        let asked = wanted.hosts.iter().filter(|host| host.usual > 0);
+        let index_of = |ids: &[_], id| ids.iter().position(|known| *known == Some(id));
+        let places: Vec<_> = asked.map(|host| index_of(&ids, host.host)).collect();
+        for (place, grant) in places.into_iter().zip(&grants) {
+            if let Some((place, granted)) = place.zip(index_of(&ids, grant.host)) {
+                all.hosts.swap(place, granted);
+                ids.swap(place, granted);
+            }
+        }
+        self.spares.hosts = all.hosts.split_off(placement.hosts.len());
+        placement.hosts = all.hosts;
+        Ok(())
+    }
+
     /// Sends the request for slots and waits for the answer. The job's time limit starts anew then.
     async fn await_answer(
         &mut self,

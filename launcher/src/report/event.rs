@@ -67,6 +67,9 @@ pub enum Event {
     Stalled(Arc<crate::Stall>),
     /// A failure. It is also listed in the [`Outcome`].
     Failed(Failure),
+    /// The job has failed, no process of it is left, and it starts again. [`Placed`](Self::Placed)
+    /// follows, and worlds count from 0 again. The failures come in no event of their own.
+    Restarted(crate::Restart),
     /// The last event: no process of the job is left, and all its output was delivered.
     Finished(Outcome),
 }
@@ -118,6 +121,13 @@ pub enum Notice {
     },
     /// The job runs without the hosts that failed this check.
     SkippedHosts(crate::Check),
+    /// Some hosts of a job with spare hosts cannot be reached at its start.
+    HostsMissing {
+        /// Why not.
+        failures: Vec<Failure>,
+        /// The spares that stand in for those that were to have ranks.
+        replacements: Vec<crate::Replacement>,
+    },
     /// A rank's MPI library found its PMI socket closed by a wrapper.
     PmiSocketClosed {
         /// The rank.
@@ -193,6 +203,15 @@ impl fmt::Display for Notice {
             Self::SkippedHosts(check) => {
                 let (hosts, problems) = (fold(check.failed()), check.problems().join("; "));
                 write!(f, "running without {hosts} ({problems})")
+            }
+            Self::HostsMissing {
+                failures,
+                replacements,
+            } => {
+                f.write_str("running with fewer spare hosts")?;
+                super::restart::write_replacements(f, replacements)?;
+                let causes: Vec<_> = failures.iter().map(ToString::to_string).collect();
+                write!(f, ": {}", causes.join("; "))
             }
             Self::PmiSocketClosed { rank, host } => write!(
                 f,

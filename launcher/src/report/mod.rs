@@ -6,4 +6,5 @@ pub(crate) mod event;
 mod format;
 pub(crate) mod outcome;
 pub(crate) mod pool;
+pub(crate) mod restart;
 pub(crate) mod survey;

@@ -2,24 +2,30 @@
 //!
 //! Once `launch` has prepared the first world, [`control`] decides what every report means, while
 //! [`supervise`] moves the messages and [`delivery`] the output. [`dynamic`] answers what ranks ask
-//! for, and [`spawning`] prepares the worlds that they spawn. [`handle`] is what the owner holds.
+//! for, and [`spawning`] prepares the worlds that they spawn. [`restart`] runs all that again
+//! after a failure, on the same [`streams`]. [`handle`] is what the owner holds.
 
 pub(crate) mod control;
 mod delivery;
 pub(crate) mod dynamic;
 pub(crate) mod handle;
+mod restart;
 #[cfg(test)]
 mod simulation;
 mod spawning;
 mod startup;
+mod streams;
 mod supervise;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use rankrun_tree::protocol::WorldSpec;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::launch::{Commands, Failures, Launch, Purpose};
+use crate::placement::Placement;
 use crate::session::SessionClient;
 use crate::{Event, Job, Outcome};
 
@@ -45,10 +51,7 @@ async fn run(
             None => Launch::join_session(job, commands, events.clone()).await?,
         };
         registration = launch.session.register(&launch.job);
-        let prepared = launch.prepare(Purpose::Run).await?;
-        let mut spec = launch.describe_world(&prepared, None)?;
-        launch.arrange_rendezvous(&prepared, &mut spec).await?;
-        Ok(supervise::run(launch, prepared.placement, spec).await?)
+        restart::run_attempts(&mut launch).await
     };
     let mut outcome = outcome.await.unwrap_or_else(|Failures(failures)| {
         for failure in &failures {
@@ -68,4 +71,19 @@ async fn run(
     }
     outcome.wall_time = start.elapsed();
     let _ = events.send(Event::Finished(outcome));
+}
+
+/// The first world of an attempt, which lacks only its streams.
+struct ReadyWorld {
+    placement: Arc<Placement>,
+    spec: WorldSpec,
+}
+
+/// Takes one attempt through the pipeline.
+async fn prepare_world(launch: &mut Launch) -> Result<ReadyWorld, Failures> {
+    let prepared = launch.prepare(Purpose::Run).await?;
+    let mut spec = launch.describe_world(&prepared, None)?;
+    launch.arrange_rendezvous(&prepared, &mut spec).await?;
+    let placement = prepared.placement;
+    Ok(ReadyWorld { placement, spec })
 }

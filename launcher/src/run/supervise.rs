@@ -2,32 +2,48 @@
 //!
 //! It never waits on a reader, so signals and fences flow however slow the output is.
 
-use std::io::IsTerminal;
-use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
-use rankrun_process::{describe, threads};
-use rankrun_tree::protocol::{DRAIN_TIMEOUT, HostId, Order, Report, StdinSpec, Stream, WorldSpec};
-use tokio::sync::{mpsc, oneshot};
+use rankrun_process::describe;
+use rankrun_tree::protocol::{DRAIN_TIMEOUT, HostId, Order, Report, Stream, WorldSpec};
+use tokio::sync::mpsc;
 
 use super::control::{Control, ControlAction, ControlRules, Recipient};
 use super::delivery::Delivery;
 use super::dynamic::RequestBroker;
 use super::spawning::{SpawnProgress, Spawns};
 use super::startup::StartupTimer;
+use super::streams::{Streams, connect_stdin, open_delivery};
+use super::{ReadyWorld, restart};
 use crate::launch::inbox::{Progress, Wakeup};
 use crate::launch::{Launch, RankCommand};
-use crate::placement::Placement;
-use crate::session::{FromSession, STOP_TIMEOUT, ToSession};
-use crate::stdio::feed::{StdinReader, is_directory};
-use crate::{Event, Failure, Input, InputRanks, Notice, Outcome};
+use crate::session::{FromSession, STOP_TIMEOUT};
+use crate::stdio::feed::StdinReader;
+use crate::stdio::rewind::RewindableInput;
+use crate::{Event, Failure, Notice, Outcome};
 
-struct Supervisor {
-    launch: Launch,
+/// How one attempt of a job ended.
+#[derive(Default)]
+pub(super) struct AttemptEnd {
+    pub(super) outcome: Outcome,
+    /// How many ranks its worlds had.
+    pub(super) ranks: usize,
+    /// Whether the job has a restart left, and someone to take its output.
+    pub(super) may_restart: bool,
+    /// The failures that the owner is to hear of only if no restart follows.
+    pub(super) unreported: Vec<Failure>,
+    /// The owner's request to end, which is not among the failures if it came after another.
+    pub(super) told_to_end: Option<Failure>,
+    pub(super) is_suspended: bool,
+}
+
+struct Supervisor<'a> {
+    launch: &'a mut Launch,
+    end: AttemptEnd,
     control: Control,
-    delivery: Delivery,
+    delivery: &'a mut Delivery,
+    input: &'a mut Option<RewindableInput>,
     broker: RequestBroker,
     spawns: Spawns,
     startup: StartupTimer,
@@ -38,27 +54,42 @@ struct Supervisor {
     reader_watch: Option<([Option<u64>; 2], Duration)>,
 }
 
-/// Runs the world `spec`, and any that it spawns, to their end. An error means that no rank started.
+/// Runs one attempt: its first world, and any that it spawns, to their end. An error means that no rank started.
 pub(super) async fn run(
-    mut launch: Launch,
-    placement: Arc<Placement>,
-    spec: WorldSpec,
-) -> Result<Outcome, Failure> {
+    launch: &mut Launch,
+    streams: &mut Streams,
+    ReadyWorld {
+        placement,
+        mut spec,
+    }: ReadyWorld,
+) -> Result<AttemptEnd, Failure> {
     let mut held = Vec::new();
-    let delivery = open_delivery(&mut launch, &spec, &mut held).await?;
+    let delivery = match &mut streams.delivery {
+        Some(delivery) => {
+            delivery.restart(&mut spec);
+            delivery
+        }
+        none => none.insert(open_delivery(launch, &spec, &mut held).await?),
+    };
     let job = &launch.job;
     let control = Control::new(ControlRules {
         grace: job.grace,
         time_limit: job.time_limit,
         idle_timeout: job.idle_timeout,
         stacks: job.stacks,
-        abort_on_failure: job.abort_on_failure,
+        // Ranks that went on after a failure would only put off the restart.
+        abort_on_failure: (job.abort_on_failure).or((job.restarts > 0).then_some(true)),
         stall_timeout: job.stall_timeout,
         withheld: crate::job::environment::withheld(job, &spec),
     });
     let mut supervisor = Supervisor {
         startup: StartupTimer::start(launch.startup),
+        end: AttemptEnd {
+            may_restart: launch.restart_count < job.restarts,
+            ..AttemptEnd::default()
+        },
         launch,
+        input: &mut streams.input,
         control,
         delivery,
         broker: RequestBroker::default(),
@@ -73,83 +104,36 @@ pub(super) async fn run(
         supervisor.handle_session(message);
     }
     supervisor.serve().await;
+    let mut end = supervisor.end;
     let (last_events, mut outcome) = supervisor.control.finish();
     outcome.startup = supervisor.startup.times;
     for event in last_events {
-        let _ = supervisor.launch.events.send(event);
+        end.pass_on(supervisor.launch, event);
     }
-    Ok(outcome)
+    end.may_restart &= !supervisor.delivery.has_dropped_output();
+    Ok(AttemptEnd { outcome, ..end })
 }
 
-/// The launcher's own host, if the world `spec` has ranks there.
-fn local_host_of(launch: &Launch, spec: &WorldSpec) -> Option<HostId> {
-    (launch.local_host).filter(|local| spec.host_ids().any(|id| id == *local))
-}
-
-/// Opens output files on a thread, so that the launch can be ended if their file system hangs. The
-/// session's messages meanwhile are added to `held`.
-async fn open_delivery(
-    launch: &mut Launch,
-    spec: &WorldSpec,
-    held: &mut Vec<FromSession>,
-) -> Result<Delivery, Failure> {
-    let local = local_host_of(launch, spec);
-    if !launch.job.has_output_files() && launch.job.events_file.is_none() {
-        return Delivery::new(&launch.job, spec, local);
-    }
-    let (job, spec, (done, opened)) = (launch.job.clone(), spec.clone(), oneshot::channel());
-    threads::thread("output files", move || {
-        let _ = done.send(Delivery::new(&job, &spec, local));
-    })
-    .map_err(|error| Failure::system("start a thread", &error))?;
-    let opened = launch.complete(opened, held).await?;
-    opened
-        .map_err(|error| Failure::system("open the output files", &std::io::Error::other(error)))?
-}
-
-/// Decides how standard input reaches its ranks, and starts relaying it unless one rank can read
-/// it directly.
-fn connect_stdin(launch: &Launch, spec: &mut WorldSpec) -> std::io::Result<Option<StdinReader>> {
-    let local = local_host_of(launch, spec);
-    let input: Arc<OwnedFd> = match &launch.job.stdin {
-        Input::Inherit => Arc::new(std::io::stdin().as_fd().try_clone_to_owned()?),
-        Input::Fd(fd) => fd.clone(),
-        Input::Null | Input::Piped => return Ok(None),
-    };
-    let (stdin, readers) = match &launch.job.stdin_ranks {
-        InputRanks::All => (StdinSpec::All, spec.host_ids().collect()),
-        InputRanks::Some(ranks) => {
-            let hosts = ranks.iter().filter_map(|&rank| spec.host_of(rank));
-            (StdinSpec::Ranks(ranks.clone()), hosts.collect::<Vec<_>>())
+impl AttemptEnd {
+    /// Gives `event` to the owner, unless it is a failure that may lead to a restart.
+    fn pass_on(&mut self, launch: &Launch, event: Event) {
+        match event {
+            Event::Failed(failure) if self.may_restart && restart::is_transient(&failure) => {
+                return self.unreported.push(failure);
+            }
+            Event::Failed(_) => {
+                let earlier = self.unreported.drain(..).map(Event::Failed);
+                earlier.for_each(|event| _ = launch.events.send(event));
+            }
+            // The first attempt has said so.
+            Event::Notice(Notice::OversubscribedHosts(_)) if launch.restart_count > 0 => return,
+            _ => {}
         }
-    };
-    // A rank is not in the terminal's foreground group, and would be stopped for reading it.
-    let is_terminal = input.is_terminal();
-    spec.on_terminal |= is_terminal;
-    spec.stdin = match stdin {
-        StdinSpec::Ranks(ranks) if ranks.is_empty() => return Ok(None),
-        StdinSpec::Ranks(ranks)
-            if ranks.len() == 1 && readers.first() == local.as_ref() && !is_terminal =>
-        {
-            launch.session.send(ToSession::PassStdin(Some(input)));
-            spec.stdin = StdinSpec::Handed(ranks[0]);
-            return Ok(None);
-        }
-        stdin => stdin,
-    };
-    // A relay's pipe cannot pass on EISDIR, and a directory is an error only if a rank reads it.
-    spec.stdio.stdin_is_directory = is_directory(&input);
-    if spec.stdio.stdin_is_directory {
-        return Ok(None);
+        let _ = launch.events.send(event);
     }
-    let commands = launch.commands.0.clone();
-    StdinReader::start(input, readers, move |piece| {
-        let _ = commands.send(RankCommand::Input(piece).into());
-    })
-    .map(Some)
 }
 
-impl Supervisor {
+impl Supervisor<'_> {
     /// Connects a world's standard streams, which completes its description, and starts it.
     fn start_world(&mut self, mut spec: WorldSpec) -> Result<u32, Failure> {
         let worlds = self.control.worlds();
@@ -157,17 +141,18 @@ impl Supervisor {
             None => {
                 spec.outputs = self.delivery.specs.clone();
                 spec.on_terminal = self.delivery.is_on_terminal();
-                self.feed = connect_stdin(&self.launch, &mut spec)
+                self.feed = connect_stdin(self.launch, &mut spec, self.input)
                     .map_err(|error| Failure::system("read standard input", &error))?;
             }
             Some(first) => self.delivery.add_world(
-                &self.launch,
+                self.launch,
                 &first.spec,
                 &mut spec,
                 worlds.next_number(),
             )?,
         }
         self.control.restart_idle_timeout(self.launch.clock.now());
+        self.end.ranks += spec.world.size as usize;
         Ok(self.control.start_world(spec))
     }
 
@@ -176,7 +161,7 @@ impl Supervisor {
             while let Some(action) = self.control.poll_action() {
                 match action {
                     ControlAction::Order { world, to, order } => self.send(world, to, order),
-                    ControlAction::Event(event) => _ = self.launch.events.send(event),
+                    ControlAction::Event(event) => self.end.pass_on(self.launch, event),
                     ControlAction::Stopped => self.stopping = None,
                 }
             }
@@ -186,7 +171,7 @@ impl Supervisor {
             if self.control.was_told_to_end() && self.reader_watch.is_none() {
                 self.watch_readers();
                 self.delivery
-                    .limit_drain(&self.launch, self.control.worlds().open());
+                    .limit_drain(self.launch, self.control.worlds().open());
             }
             let own = [
                 self.stopping.as_ref().map(|(_, due)| *due),
@@ -206,7 +191,10 @@ impl Supervisor {
                 .next(progress, deadline, pin!(self.spawns.next_progress()))
                 .await;
             match wakeup {
-                Wakeup::End(failure) => self.control.end(failure, self.launch.clock.now()),
+                Wakeup::End(failure) => {
+                    self.end.told_to_end.get_or_insert(failure.clone());
+                    self.control.end(failure, self.launch.clock.now());
+                }
                 Wakeup::Ranks(command) => self.handle_command(command),
                 Wakeup::Deadline => self.handle_time(),
                 Wakeup::Session(message) => self.handle_session(message),
@@ -223,7 +211,7 @@ impl Supervisor {
     fn advance_spawn(&mut self, progress: SpawnProgress) -> Result<(), Failure> {
         let ready = self
             .spawns
-            .handle_progress(progress, &self.launch, self.control.worlds())?;
+            .handle_progress(progress, self.launch, self.control.worlds())?;
         if let Some((spec, requester)) = ready {
             let hosts = spec.hosts.len();
             let world = self.start_world(spec)?;
@@ -244,7 +232,8 @@ impl Supervisor {
     fn send(&mut self, world: u32, to: Option<HostId>, order: Order) {
         if order == Order::Go && world == 0 && self.launch.job.has_output_files() {
             // A rank may append to an output file directly, so none starts before the truncation.
-            let truncated = self.delivery.truncate(&self.launch, world);
+            (self.delivery).note_first_files(&self.control.worlds()[0].spec);
+            let truncated = self.delivery.truncate(self.launch, world);
             let commands = self.launch.commands.0.clone();
             tokio::spawn(async move {
                 truncated.await;
@@ -294,7 +283,7 @@ impl Supervisor {
     fn drop_output(&mut self, streams: &[Stream]) {
         for &stream in streams {
             self.delivery
-                .discard_stream(&self.launch, stream, self.control.worlds().open());
+                .discard_stream(self.launch, stream, self.control.worlds().open());
         }
     }
 
@@ -312,10 +301,12 @@ impl Supervisor {
             RankCommand::DropOutput => self.drop_output(&Stream::BOTH),
             RankCommand::Stop(done) => {
                 self.stopping = Some((done, now + STOP_TIMEOUT));
+                self.end.is_suspended = true;
                 self.control.stop();
             }
             RankCommand::Survey(depth, answer) => self.control.survey(depth, answer, now),
             RankCommand::Continue => {
+                self.end.is_suspended = false;
                 // A job that is not in the foreground gets no SIGWINCH.
                 if self.resize() {
                     self.control.signal(libc::SIGWINCH);
@@ -324,7 +315,7 @@ impl Supervisor {
             }
             RankCommand::Delivered(world, stream, cost, result) => {
                 self.delivery
-                    .handle_delivered(&self.launch, world, stream, cost);
+                    .handle_delivered(self.launch, world, stream, cost);
                 self.delivery.close_finished(self.control.worlds());
                 if let Err(failure) = result {
                     self.control.fail(failure, now);
@@ -347,6 +338,8 @@ impl Supervisor {
             FromSession::Report { world, report } => self.handle_report(world, report, now),
             FromSession::HostIds(_) => self.spawns.handle_reach_answer(message),
             FromSession::Changed(host, state) => {
+                let name = self.control.worlds().name_if_in_use(host);
+                self.launch.note_host_change(host, name, &state);
                 self.spawns.handle_host_change(host, &state);
                 self.control.handle_host_change(host, state, now);
             }
@@ -354,6 +347,8 @@ impl Supervisor {
                 // A shell starts a background job with SIGINT ignored, and the ranks inherit that.
                 let is_ignored = self.launch.job.ignored_signals().contains(&signal);
                 let signal = if is_ignored { libc::SIGTERM } else { signal };
+                let failure = Failure::Signalled { signal, host: None };
+                self.end.told_to_end.get_or_insert(failure);
                 self.control.terminate(signal, None, now);
             }
             // The rest are notices, which the inbox passes on, or concern only the pipeline.
@@ -373,7 +368,10 @@ impl Supervisor {
             } => {
                 let spec = &self.control.worlds()[world].spec;
                 self.delivery
-                    .deliver(&self.launch, spec, world, rank, stream, bytes);
+                    .deliver(self.launch, spec, world, rank, stream, bytes);
+            }
+            Report::Proxy(host, processes) => {
+                self.launch.lost_hosts.proxies.insert(host, processes);
             }
             Report::StdinTaken(host) => self
                 .feed
@@ -383,7 +381,7 @@ impl Supervisor {
             Report::Dynamic(host, request) => {
                 let worlds = self.control.worlds();
                 if let Some(spawn) = self.broker.handle(world, host, *request, worlds) {
-                    let result = self.spawns.begin(spawn, &self.launch, worlds);
+                    let result = self.spawns.begin(spawn, self.launch, worlds);
                     self.fail_if_spawn_failed(result);
                 }
             }
@@ -396,7 +394,7 @@ impl Supervisor {
             }
             Report::RanksEnded | Report::Done => {
                 if report == Report::Done {
-                    self.delivery.handle_done(&self.launch, world);
+                    self.delivery.handle_done(self.launch, world);
                 }
                 self.control.handle_report(world, report, now);
                 self.broker.handle_world_end(world, self.control.worlds());

@@ -37,6 +37,8 @@ pub(crate) enum ToSession {
     /// Start proxies on those of these hosts that have none; the flag marks the launcher's own
     /// host. Answered with [`FromSession::HostIds`].
     Reach(Vec<(Host, bool)>),
+    /// As `Reach`, and tries again those of the hosts that are down.
+    ReachAgain(Vec<(Host, bool)>),
     /// Take these hosts out of the tree, and restart the proxies below them. The next `Reach` is
     /// answered once they are out. A pool ignores this: other launches may use the hosts.
     Evict(Vec<HostId>),

@@ -209,12 +209,17 @@ impl<C: Connector> Dispatcher<C> {
             ToSession::Evict(_) if self.shared.is_some() => {}
             ToSession::Evict(hosts) => self.hosts.evict(hosts),
             ToSession::Reconnect => self.hosts.restart_cut_off(),
-            ToSession::Reach(_) if self.hosts.is_evicting() => {
+            ToSession::Reach(_) | ToSession::ReachAgain(_) if self.hosts.is_evicting() => {
                 self.held_reach = Some((number, message));
             }
             ToSession::Reach(hosts) => {
                 let pool_hosts = self.shared.as_ref().map(|(pool_hosts, _)| &**pool_hosts);
                 let named = self.hosts.resolve(number, hosts, pool_hosts);
+                self.launches.reply(number, FromSession::HostIds(named));
+            }
+            ToSession::ReachAgain(hosts) => {
+                let pool_hosts = self.shared.as_ref().map(|(pool_hosts, _)| &**pool_hosts);
+                let named = self.hosts.resolve_again(hosts, pool_hosts);
                 self.launches.reply(number, FromSession::HostIds(named));
             }
             ToSession::SlotRequest(request) => self.slots.request(number, request),

@@ -75,7 +75,7 @@ impl HostTable {
                 .unwrap_or_else(|| self.id_of(host, local, &mut to_start));
             let row = &mut self.rows[id as usize];
             let is_down = matches!(row.state, HostState::Unreachable(_) | HostState::Lost(..));
-            // The local proxy cannot be restarted: its end of the stdin handoff is gone with it.
+            // The local proxy is not restarted: its end of the stdin handoff is gone with it.
             if is_down && row.newest_launch_at_change < launch && !row.target.local {
                 row.state = HostState::Starting;
                 to_start.push(id);
@@ -84,6 +84,39 @@ impl HostTable {
         });
         let named = named.collect();
         self.start(to_start, self.fan_out);
+        named
+    }
+
+    /// As [`resolve`](Self::resolve), and tries again every one of `hosts` that is down.
+    pub(super) fn resolve_again(
+        &mut self,
+        hosts: Vec<(Host, bool)>,
+        pool_hosts: Option<&PoolHosts>,
+    ) -> Vec<(HostId, HostState)> {
+        // No failure is older than launch 0, so this retries none.
+        let mut named = self.resolve(0, hosts, pool_hosts);
+        let mut cut_off = Vec::new();
+        for (id, state) in &mut named {
+            let row = &mut self.rows[*id as usize];
+            let has_failed_itself = match &row.state {
+                // A pool's other launches would miss the stdin handoff to a new local proxy.
+                _ if row.target.local && pool_hosts.is_some() => continue,
+                HostState::Starting | HostState::Up => None,
+                HostState::Lost(lost, _) => Some(*lost == row.target.host.name),
+                HostState::Unreachable(_) => Some(true),
+            };
+            if has_failed_itself.is_some() {
+                row.state = HostState::Starting;
+            }
+            *state = row.state.clone();
+            match has_failed_itself {
+                // It may be dead, so it must not share a start with others, or be their parent.
+                Some(true) => self.start(vec![*id], FLAT),
+                Some(false) => cut_off.push(*id),
+                None => {}
+            }
+        }
+        self.start(cut_off, self.fan_out);
         named
     }
 

@@ -81,7 +81,7 @@ pub(crate) async fn serve(stream: UnixStream, session: Session) -> io::Result<()
     send_descriptor(stream.as_fd(), PROTOCOL, None)?;
     let stdin = receive_greeting(&stream).await?;
     let link = link_over(stream);
-    let mut stdin = stdin.map(Arc::new);
+    let stdin = stdin.map(Arc::new);
     let SessionClient {
         sender,
         mut inbox,
@@ -100,7 +100,7 @@ pub(crate) async fn serve(stream: UnixStream, session: Session) -> io::Result<()
         std::future::pending().await
     };
     let forward = |message| match message {
-        ToSession::PassStdin(_) => sender.send(ToSession::PassStdin(stdin.take())),
+        ToSession::PassStdin(_) => sender.send(ToSession::PassStdin(stdin.clone())),
         message => sender.send(message),
     };
     tokio::select! {

@@ -1,6 +1,7 @@
 //! Where a job's input comes from, and where its output goes.
 
 pub(crate) mod feed;
+pub(crate) mod rewind;
 mod sink;
 mod target;
 

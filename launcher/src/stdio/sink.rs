@@ -97,7 +97,7 @@ impl Sink {
         }
         if standard.iter().any(|other| sink.is_same_file(other)) {
             // The shell's `>` or `>>` has already decided whether to truncate the file.
-            sink.0.target.keep_contents();
+            sink.keep_contents();
         }
         Ok(sink)
     }
@@ -112,6 +112,11 @@ impl Sink {
     pub(crate) fn open_output_later(path: &Path, umask: u32) -> Self {
         let descriptor = Descriptor::Deferred(path.into(), umask, OnceLock::new());
         Self::new(descriptor, Some(path))
+    }
+
+    /// Makes the sink append to its file, instead of truncating it at the first write.
+    pub(crate) fn keep_contents(&self) {
+        self.0.target.keep_contents();
     }
 
     /// The first of `others` that writes to the same file, or else this sink. Two descriptors of one

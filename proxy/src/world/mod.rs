@@ -62,10 +62,9 @@ async fn run<R: Ranks>(
     start_ranks: impl FnOnce(Setup<'_, R::Pipe>) -> Result<R, HostError>,
 ) {
     let reporter = start.reporter.clone();
-    if start.spec.restarts.limit > 0
-        && let Some(processes) = crate::predecessor::own_processes()
-    {
-        reporter.send(Report::Proxy(reporter.host, Box::new(processes)));
+    if start.spec.restarts.limit > 0 {
+        let processes = crate::predecessor::own_processes().map(Box::new);
+        reporter.send(Report::Proxy(reporter.host, processes));
     }
     let prepared = prepare::run(&start, &mut orders).await.transpose();
     match prepared.map(|prepared| World::start(start, prepared?, start_ranks)) {

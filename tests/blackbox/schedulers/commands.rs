@@ -3,6 +3,8 @@
 
 use rankrun_tests::{Hosts, Testbed};
 
+use super::{AFTER_LOSING_B, after_losing_b};
+
 /// Three hosts, and a `program` that takes `options HOST COMMAND` and logs from where and to where.
 /// With `-n` it is as `blaunch`: it passes variables on, and no streams.
 pub(super) fn with_starter(program: &str, options: &str) -> Option<Testbed> {
@@ -236,4 +238,27 @@ fn rsh_gets_none_of_the_options_of_ssh() {
         .success()
         .prints("b\n");
     assert_starts(&bed, &["a to b"]);
+}
+
+#[test]
+fn a_job_restarts_under_grid_engine_and_lsf() {
+    for (program, option) in [("qrsh", "-inherit"), ("blaunch", "-n")] {
+        let Some(bed) = with_starter(program, option) else {
+            return;
+        };
+        let run = bed.sh(&after_losing_b());
+        let run = match program {
+            "qrsh" => run.env(
+                "PE_HOSTFILE",
+                bed.write("pe", "a 1 q@a\nb 1 q@b\nc 1 q@c\n"),
+            ),
+            _ => run
+                .env("LSB_JOBID", "3")
+                .env("LSB_MCPU_HOSTS", "a 1 b 1 c 1"),
+        };
+        let done = run.run();
+        done.status(0)
+            .lines(AFTER_LOSING_B)
+            .check(!done.stderr.contains("falling back"), "no ssh");
+    }
 }

@@ -23,6 +23,16 @@ const SIDE_BY_SIDE_PRINTS: [&str; 4] = ["launch 1: 1", "launch 2: 2", "launch 3:
 const COUNTING: &str = "for name in USR1 TERM; do trap \"echo $name on $HOSTNAME\" $name; done
     trap 'exit 0' USR2; exec 9<> <(:); echo ready; while :; do read -t 0.05 -u 9; done";
 
+/// Two launches on `a`, `b` and `c`, which each lose the proxy on `b` and restart. Only the first
+/// has a spare.
+fn after_losing_b() -> String {
+    let ranks = crate::restart::LOSE_B;
+    format!(
+        "rankrun --restarts 1 --spare-hosts 1 {ranks} && rankrun --restarts 1 --fan-out 1 {ranks}"
+    )
+}
+const AFTER_LOSING_B: [&str; 5] = ["0 a", "1 c", "0 a", "1 b", "2 c"];
+
 /// Waits until the proxy on each of `hosts` can tell which signals its ranks get directly.
 fn await_witnesses(bed: &Testbed, hosts: &[&str]) {
     let is_witness = |process: &Process| process.command.ends_with("sleep 2147483647");

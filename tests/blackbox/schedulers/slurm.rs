@@ -5,7 +5,10 @@ use std::fs;
 use rankrun_tests::{Finished, Hosts, Mpi, Run, Signal, SlurmCluster, Testbed, eventually};
 
 use super::tree::{kill_proxy, links_of};
-use super::{CHECKPOINTING, COUNTING, SIDE_BY_SIDE, SIDE_BY_SIDE_PRINTS, await_witnesses};
+use super::{
+    AFTER_LOSING_B, CHECKPOINTING, COUNTING, SIDE_BY_SIDE, SIDE_BY_SIDE_PRINTS, after_losing_b,
+    await_witnesses,
+};
 
 /// Hosts whose ssh refuses every login, so that only Slurm can start anything.
 fn hosts() -> Option<Testbed> {
@@ -306,4 +309,13 @@ fn a_signal_from_slurm_reaches_each_rank_once() {
         ]
     });
     slurm.outcome().status(143).lines(once.concat());
+}
+
+#[test]
+fn a_job_restarts_on_a_spare_or_in_a_new_step() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    (slurm.batch("-N3", &after_losing_b()))
+        .status(0)
+        .lines(AFTER_LOSING_B);
 }

@@ -4,7 +4,10 @@ use std::fs;
 
 use rankrun_tests::{Hosts, Run, Signal, Testbed, binaries};
 
-use super::{CHECKPOINTING, COUNTING, SIDE_BY_SIDE, SIDE_BY_SIDE_PRINTS, await_witnesses};
+use super::{
+    AFTER_LOSING_B, CHECKPOINTING, COUNTING, SIDE_BY_SIDE, SIDE_BY_SIDE_PRINTS, after_losing_b,
+    await_witnesses,
+};
 
 const JOB: &str = "7.a";
 /// Prints the host, and whether its proxy is a task that TM started.
@@ -467,4 +470,14 @@ fn where_the_library_does_not_load_pbs_tmrsh_starts_the_proxies_with_no_secret_i
     done.status(0)
         .lines(["a", "b", "c"])
         .says_once(["pbs_tmrsh", "TM_ESYSTEM", "ssh"]);
+}
+
+#[test]
+fn a_job_restarts_on_a_spare_or_in_a_new_task() {
+    let Some(pbs) = Pbs::job("a b c") else { return };
+    pbs.sh(&after_losing_b())
+        .env("HYDRA_LAUNCHER", "pbs")
+        .run()
+        .status(0)
+        .lines(AFTER_LOSING_B);
 }

@@ -77,15 +77,16 @@ impl Starter {
 
     async fn start_local(
         &self,
-        local: LocalStart,
         target: &Target,
         timeout: Duration,
         report: impl FnOnce(Up),
     ) -> Result<Connection, LinkFailure> {
         let task = self.batches.take(target.id);
-        let connection = match local {
-            LocalStart::Forked(forked) => forked.connect()?,
-            LocalStart::HandoffReceiver(receiver) => {
+        let connection = match self.take_local() {
+            // This replaces a lost proxy, with which the handoff is gone.
+            None => command::start(proxy_argv(&self.settings), None).await?,
+            Some(LocalStart::Forked(forked)) => forked.connect()?,
+            Some(LocalStart::HandoffReceiver(receiver)) => {
                 let argv = [proxy_argv(&self.settings), vec![HANDOFF_ARG.into()]].concat();
                 command::start(argv, Some((receiver, HANDOFF_FD))).await?
             }
@@ -156,11 +157,10 @@ impl Connector for Starter {
         timeout: Duration,
         report: impl FnOnce(Up) + Send,
     ) -> Result<(Link, LinkProcess), LinkFailure> {
-        let local = target.local.then(|| self.take_local()).flatten();
-        let connection = match (local, &self.custom) {
-            (Some(local), _) => self.start_local(local, target, timeout, report).await,
-            (None, Some(custom)) => self.logins.run_custom(custom, target, timeout).await,
-            (None, None) => self.start_remote(target, timeout, report).await,
+        let connection = match &self.custom {
+            _ if target.local => self.start_local(target, timeout, report).await,
+            Some(custom) => self.logins.run_custom(custom, target, timeout).await,
+            None => self.start_remote(target, timeout, report).await,
         }?;
         Ok((connection.link, connection.link_process))
     }

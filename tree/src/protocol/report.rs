@@ -15,8 +15,9 @@ pub enum Report {
     Bound(HostId, Vec<Option<rankrun_pinning::CpuSet>>),
     /// This host has started its ranks: the number and pid of each.
     Started(HostId, Vec<(u32, i32)>),
-    /// The processes of this host's proxy. Sent only in a job that may be restarted.
-    Proxy(HostId, Box<super::ProxyProcesses>),
+    /// The processes of this host's proxy, if it can tell. Sent only in a job that may be
+    /// restarted, ahead of `Prepared`.
+    Proxy(HostId, Option<Box<super::ProxyProcesses>>),
     /// This host cannot go on with the world.
     HostError(HostId, HostError),
     /// Whole lines from a rank, labelled if that was asked for.

@@ -85,7 +85,12 @@ impl Flags {
         }
     }
 
-    pub(super) fn apply(&self, job: &mut Job, variables: &Variables) -> Result<(), UsageError> {
+    pub(super) fn apply(
+        &self,
+        job: &mut Job,
+        variables: &Variables,
+        may_restart: bool,
+    ) -> Result<(), UsageError> {
         let after = variables.flag_or(
             self.stall_timeout,
             &["RANKRUN_STALL_TIMEOUT"],
@@ -94,7 +99,7 @@ impl Flags {
         if let Some(after) = after {
             job.stall_timeout(Some(after).filter(|after| !after.is_zero()));
         }
-        if self.check || self.skip_bad_hosts {
+        if self.check || self.skip_bad_hosts || may_restart {
             let from_variable = || {
                 Some(
                     variables
@@ -108,7 +113,7 @@ impl Flags {
             }
         } else if self.health_command.is_some() {
             return Err(UsageError(
-                "--health-command needs --check or --skip-bad-hosts".into(),
+                "--health-command needs --check, --skip-bad-hosts or --restarts".into(),
             ));
         }
         job.skip_bad_hosts(self.skip_bad_hosts).stacks(self.stacks);

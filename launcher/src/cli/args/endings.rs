@@ -42,6 +42,12 @@ pub(super) struct Flags {
     /// In a job without MPI, let the other ranks finish when one is killed
     #[arg(long, visible_alias = "disable-auto-cleanup")]
     no_abort_on_failure: bool,
+    /// Start the job again after a failure, at most K times; ranks get RANKRUN_RESTART_COUNT
+    #[arg(long, value_name = "K")]
+    pub(super) restarts: Option<u32>,
+    /// Hold back the last K hosts, to replace those that are lost or fail the check before a restart
+    #[arg(long, value_name = "K")]
+    spare_hosts: Option<u32>,
 }
 
 fn time_limit(text: &str) -> Result<Duration, &'static str> {
@@ -65,6 +71,8 @@ impl Flags {
         if let Some(grace) = variables.flag_or(self.grace, GRACE_PERIODS, values::seconds)? {
             job.grace(grace);
         }
+        job.restarts(self.restarts.unwrap_or(0))
+            .spare_hosts(self.spare_hosts.unwrap_or(0));
         let typed =
             (self.abort_on_failure || self.no_abort_on_failure).then_some(self.abort_on_failure);
         let as_flag = variables.flag_or(typed, &["PALS_ABORT_ON_FAILURE"], values::boolean)?;

@@ -278,12 +278,13 @@ fn resolve(
         &variables,
         &mut notices,
     )?;
+    let may_restart = endings.restarts.is_some();
     endings.apply(&mut job, &variables)?;
     let launch: launch::Flags = table.read(Group::Launch, words)?;
     job.launcher(launch.launcher(has_framework, &variables, &mut notices)?);
 
     let diagnosis: diagnosis::Flags = table.read(Group::Diagnosis, words)?;
-    diagnosis.apply(&mut job, &variables)?;
+    diagnosis.apply(&mut job, &variables, may_restart)?;
     let modes: modes::Flags = table.read(Group::Modes, words)?;
     let format = if modes.json {
         Format::Json

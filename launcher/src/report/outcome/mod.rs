@@ -23,6 +23,8 @@ pub struct Outcome {
     pub failures: Vec<Failure>,
     /// Every rank whose end is known, in the order in which they ended.
     pub exits: Vec<RankExit>,
+    /// The job's restarts, in order. The failures and exits above are those of its last attempt.
+    pub restarts: Vec<crate::Restart>,
     /// From the start of the launch to its end.
     pub wall_time: Duration,
     /// Where its start-up went. All zero if no rank was ordered to start.

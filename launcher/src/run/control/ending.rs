@@ -50,7 +50,7 @@ impl Control {
 
     /// Fails the launch if a host of one of its open worlds is lost.
     pub(crate) fn handle_host_change(&mut self, host: HostId, state: HostState, now: Duration) {
-        let name = (self.worlds.open()).find_map(|world| self.worlds[world].host_names.get(&host));
+        let name = self.worlds.name_if_in_use(host);
         if let Some(failure) = name.and_then(|name| state.failure(name)) {
             match self.stage {
                 // The ranks on other hosts keep their grace period.

@@ -78,6 +78,14 @@ impl Worlds {
         open.map(|(number, _)| number)
     }
 
+    /// The name of `host`, if an open world has ranks there.
+    pub(crate) fn name_if_in_use(&self, host: HostId) -> Option<&str> {
+        let name = self
+            .open()
+            .find_map(|world| self[world].host_names.get(&host));
+        name.map(|name| &**name)
+    }
+
     /// Notes that the last rank of a world has ended.
     pub(crate) fn note_ranks_ended(&mut self, number: u32) {
         self[number].has_ranks = false;

@@ -21,7 +21,8 @@ pub(super) struct OutputFiles {
     umask: u32,
     /// The events file with its canonical path, if it is a regular file.
     events: Option<(Sink, PathBuf)>,
-    /// The files that hosts write for the worlds so far. Empty until the first spawn.
+    /// The files of the worlds so far, of all attempts. Empty until the first spawn, unless the job
+    /// may be restarted.
     used: HashSet<PathBuf>,
 }
 
@@ -132,16 +133,20 @@ impl OutputFiles {
     }
 
     /// The sinks of a spawned world's own files. This does not block.
-    pub(super) fn open_later(&self, spec: &WorldSpec, world: u32) -> Sinks {
+    pub(super) fn open_later(&mut self, spec: &WorldSpec, world: u32) -> Sinks {
         let mut opened = HashMap::new();
         Stream::BOTH.map(|stream| {
+            let paths = self.written_here(spec, world, stream);
             let open = |path: PathBuf| {
-                let sink = opened.entry(path);
-                let sink =
-                    sink.or_insert_with_key(|path| Sink::open_output_later(path, self.umask));
+                let sink = opened.entry(path).or_insert_with_key(|path| {
+                    let sink = Sink::open_output_later(path, self.umask);
+                    if spec.restarts.limit > 0 && !self.used.insert(path.clone()) {
+                        sink.keep_contents();
+                    }
+                    sink
+                });
                 sink.clone()
             };
-            let paths = self.written_here(spec, world, stream);
             paths.into_iter().map(open).collect()
         })
     }
@@ -168,19 +173,26 @@ impl OutputFiles {
         spec: &WorldSpec,
         world: u32,
     ) -> Vec<OsString> {
-        let names = |spec, world| -> HashSet<_> {
-            let names = self.written_on_hosts(spec, world);
-            names.map(|(_, path)| path).collect()
-        };
-        let own = names(spec, world);
         if self.used.is_empty() {
-            self.used = names(first, 0);
-            self.used
-                .extend(self.events.iter().map(|(_, path)| path.clone()));
+            self.note_used(first, 0);
         }
-        let shared = own.intersection(&self.used).map(Into::into).collect();
-        self.used.extend(own);
+        let shared = self.used_before(spec, world);
+        self.note_used(spec, world);
         shared
+    }
+
+    /// The files that the hosts of a world write, and that an earlier world or attempt has used.
+    pub(super) fn used_before(&self, spec: &WorldSpec, world: u32) -> Vec<OsString> {
+        let own = self.written_on_hosts(spec, world).map(|(_, path)| path);
+        let own: HashSet<_> = own.collect();
+        own.intersection(&self.used).map(Into::into).collect()
+    }
+
+    pub(super) fn note_used(&mut self, spec: &WorldSpec, world: u32) {
+        let own: Vec<_> = self.written_on_hosts(spec, world).collect();
+        self.used.extend(own.into_iter().map(|(_, path)| path));
+        self.used
+            .extend(self.events.iter().map(|(_, path)| path.clone()));
     }
 }
 

@@ -68,6 +68,28 @@ impl Delivery {
             .any(|sink| sink.terminal_size().is_some())
     }
 
+    /// Forgets the worlds of the previous attempt, whose output has all been written, and keeps the
+    /// new world 0 from truncating their files.
+    pub(super) fn restart(&mut self, spec: &mut WorldSpec) {
+        self.spawned.clear();
+        self.pending_credits.clear();
+        self.is_drain_limited = false;
+        self.partial_lines = Default::default();
+        spec.stdio.shared_files = self.files.used_before(spec, 0);
+    }
+
+    /// Notes that the hosts are about to truncate the files of world 0, which a restart must keep.
+    pub(super) fn note_first_files(&mut self, spec: &WorldSpec) {
+        if spec.restarts.limit > 0 {
+            self.files.note_used(spec, 0);
+        }
+    }
+
+    /// Whether the reader of a stream was given up on.
+    pub(super) fn has_dropped_output(&self) -> bool {
+        self.is_dropping.contains(&true)
+    }
+
     /// Gives a spawned world its own files, and the size that the caller's terminal has now.
     /// `first` is world 0.
     pub(super) fn add_world(

@@ -6,6 +6,7 @@
 
 mod embedder;
 mod floor;
+mod restart;
 mod rows;
 mod scheduler;
 mod stopwatch;
@@ -159,5 +160,8 @@ fn once(
     }
     let reading = stopwatch::read(run)?;
     row.check(bed, subject, &reading)?;
-    Ok(reading.elapsed)
+    match row.work {
+        Work::Restart(_) => restart::elapsed(row, bed).ok_or("not every rank started again".into()),
+        _ => Ok(reading.elapsed),
+    }
 }

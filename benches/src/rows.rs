@@ -4,6 +4,7 @@ use std::fs;
 
 use rankrun_tests::{Hosts, Mpi, SlurmCluster, Testbed};
 
+use crate::restart::{self, Victim};
 use crate::scheduler;
 use crate::stopwatch::Reading;
 use crate::subject::{LAUNCHERS, PEERS, Subject};
@@ -49,6 +50,8 @@ pub(crate) enum Work {
     Input,
     /// Waits for the Ctrl-C from which it is timed.
     Interrupted,
+    /// Waits for a death, and then marks its second start.
+    Restart(Victim),
     Hello(Mpi),
     Spawn(Mpi),
     /// Nothing: the launch is `--check`.
@@ -95,6 +98,9 @@ pub(crate) fn all() -> Vec<Row> {
         ("pool-here", "1 rank inside a pool; Open MPI 5 is `prun` on a running `prte`", 1, Again, Here, Some(10.0)),
         ("pool-ssh", "8 hosts, real ssh, 1 rank each, inside a pool", 1, Again, Ssh(8), Some(10.0)),
         ("library", "1,000 one-rank jobs through the library; the aim is 1000 ms", 1000, Jobs, Here, None),
+        ("restart-rank", "A rank's death to the new ranks' start, 24 hosts, real ssh; Hydra is called again", 1, Restart(Victim::Rank), Ssh(24), Some(4.0)),
+        ("restart-proxy", "A proxy's death to the new ranks' start, 24 hosts and a spare, real ssh; Hydra is called again", 1, Restart(Victim::Proxy), Ssh(24), Some(4.0)),
+        ("restart-here", "A rank's death to the new ranks' start, 8 ranks here, beside `torchrun --max-restarts`", 8, Restart(Victim::Rank), Here, None),
         ("other-pmi2", "150 ranks, the exchange in PMI-2", 150, Exchange2, Here, None),
         ("other-pmix", "MPI hello through PMIx, 24 ranks, Open MPI 5", 24, Hello(Mpi::OpenMpi5), Here, None),
         ("other-spawn-pmi", "2 ranks spawn 4, MPICH 5", 2, Spawn(Mpi::Mpich5), Here, None),
@@ -134,6 +140,10 @@ impl Row {
         match self.place {
             Place::Here => Some(Testbed::local()),
             Place::StandIn(count) => Hosts::new(count + 1).stand_in().start(),
+            // One more is the spare.
+            Place::Ssh(count) if matches!(self.work, Work::Restart(_)) => {
+                Hosts::new(count + 2).start()
+            }
             Place::Ssh(count) => Hosts::new(count + 1).start(),
             Place::Slurm(count) => {
                 SlurmCluster::require().and_then(|()| Hosts::new(count).stand_in().start())
@@ -172,6 +182,7 @@ impl Row {
                 rank(&format!("flood={LINES}"))
             }
             Work::Input => vec!["wc".into(), "-c".into()],
+            Work::Restart(victim) => restart::program(self, victim),
             Work::Interrupted => rank("init fence 0:say=up hang"),
             Work::Spawn(mpi) => vec![
                 bed.compile(mpi, "dynamic.c")?,
@@ -190,7 +201,7 @@ impl Row {
                 (_, Mpi::SlurmPmi2) => is_slurm,
                 (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
                 (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
-                (Work::Again, _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
+                (Work::Again | Work::Restart(_), _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
                 (Work::Jobs | Work::Check | Work::DryRun(_), _) => false,
                 // MVAPICH's launcher is one more Hydra, and Open MPI's serves no PMI-1.
                 (_, Mpi::Mvapich) => false,
@@ -213,7 +224,12 @@ impl Row {
         };
         let floor = has_floor.then_some(Subject::Floor);
         let ours = [Subject::Rankrun].into_iter();
-        ours.chain(peers.map(Subject::Peer)).chain(floor)
+        let has_torchrun = matches!((self.work, self.place), (Work::Restart(_), Place::Here))
+            && restart::torch_python().exists();
+        let peers = peers
+            .map(Subject::Peer)
+            .chain(has_torchrun.then_some(Subject::Torchrun));
+        ours.chain(peers).chain(floor)
     }
 
     /// Whether a run printed what it should have.
@@ -244,6 +260,8 @@ impl Row {
                     .count()
                     == CHILDREN
             }
+            // Its marks are checked as they are read.
+            Work::Restart(_) => true,
             Work::Interrupted => start.starts_with("up\n"),
             Work::Input => *start == format!("{INPUT}\n"),
             Work::FloodToFiles => (0..ranks).all(|rank| {

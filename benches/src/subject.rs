@@ -32,6 +32,7 @@ pub(crate) enum Subject {
     /// Another build of rankrun, to see what a change does.
     Baseline(&'static Path),
     Peer(Mpi),
+    Torchrun,
     Floor,
 }
 
@@ -47,6 +48,7 @@ impl Subject {
             Self::Peer(Mpi::OpenMpi4) => "Open MPI 4",
             Self::Peer(Mpi::OpenMpi5) => "Open MPI 5",
             Self::Peer(Mpi::SlurmPmi2) => "srun",
+            Self::Torchrun => "torchrun",
             Self::Floor => "Floor",
         }
     }
@@ -59,7 +61,7 @@ impl Subject {
         }
     }
 
-    fn launcher(self, bed: &Testbed) -> PathBuf {
+    pub(crate) fn launcher(self, bed: &Testbed) -> PathBuf {
         match self {
             Self::Peer(mpi) => mpi.launcher(),
             Self::Baseline(path) => path.into(),
@@ -115,6 +117,7 @@ impl Subject {
             ),
             Self::Peer(mpi) => (mpi.launcher(), format!("-n {size}")),
             Self::Baseline(path) => (path.into(), format!("-n {size}")),
+            Self::Torchrun => unreachable!("torchrun has no row inside a job"),
             Self::Rankrun => (
                 rankrun_tests::binaries().join("rankrun"),
                 format!("-n {size}"),
@@ -124,6 +127,9 @@ impl Subject {
 
     /// The command line, up to the program.
     pub(crate) fn launch(self, row: &Row, bed: &Testbed) -> Vec<String> {
+        if let Work::Restart(_) = row.work {
+            return crate::restart::launch(self, row, bed);
+        }
         let names = bed.names();
         let hosts = names.get(1..).unwrap_or_default();
         let (each, list) = (row.ranks, hosts.join(","));
@@ -169,7 +175,7 @@ impl Subject {
                 }
                 (mpi.launcher(), flags)
             }
-            Self::Peer(_) | Self::Rankrun | Self::Baseline(_) => {
+            _ => {
                 let mut flags = format!("-n {size}");
                 match row.work {
                     Work::Bound => flags.insert_str(0, "-bind-to core "),

@@ -39,7 +39,8 @@ impl Launch {
         let Some(name) = name.filter(|_| self.lost_hosts.proxies.contains_key(&id)) else {
             return;
         };
-        let timeout = self.job.launcher.link_timeout;
+        let pool = self.session.pool_hosts.as_ref();
+        let timeout = pool.map_or(self.job.launcher.link_timeout, |pool| pool.link_timeout);
         let wait = match NameIndex::new([lost.as_str()]).covers(name) {
             true if cause.shows_proxy_ended() => return,
             // A link may fail one way only, so the proxy may have heard its parent until now.

@@ -56,6 +56,7 @@ impl Launch {
             allocation: job.allocation.as_ref().map(fingerprint),
             outer_job: enclosing_job(job),
             caller_context: CallerContext::here(),
+            link_timeout: job.launcher.link_timeout,
         })
     }
 

@@ -10,6 +10,7 @@ use super::{Failures, Launch, Purpose};
 use crate::hosts::{Entry, NameIndex};
 use crate::placement::{Host, Placement, PlacementRequest};
 use crate::report::check::{Check, HostCheck};
+use crate::session::ToSession;
 use crate::{Failure, Job, Notice, Replacement};
 
 /// A launch's spare hosts, and what it knows against its hosts.
@@ -164,6 +165,8 @@ impl Launch {
                 self.spares.replace(host, spare, problem);
             }
         }
+        // Spares that lost their parent in the tree get ready again while the job runs.
+        self.session.send(ToSession::Reconnect);
         Ok(())
     }
 }

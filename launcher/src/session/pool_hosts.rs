@@ -25,6 +25,8 @@ pub(crate) struct PoolHosts {
     pub(crate) outer_job: u32,
     /// The affinity, niceness and limits of the pool's own process.
     pub(crate) caller_context: CallerContext,
+    /// The link timeout of the pool's proxies.
+    pub(crate) link_timeout: std::time::Duration,
 }
 
 /// A host, and what the pool found out about it at its start.

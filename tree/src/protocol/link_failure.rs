@@ -97,6 +97,8 @@ impl LinkFailure {
                 stderr_tail,
                 ..
             } => starter == THE_PROXY || stderr_tail.contains(PROXY_ERROR_PREFIX),
+            // A scheduler's helper words the keeper's exit status as a login's is worded.
+            Self::Scheduler { cause, .. } => cause.starts_with(&format!("{THE_PROXY} died")),
             _ => false,
         }
     }

@@ -25,11 +25,12 @@ fn a_plain_launch_runs_a_rank_for_each_line_in_tasks_that_pbs_started() {
 fn with_a_fan_out_of_one_the_hosts_form_a_chain() {
     let script = format!(
         "mpirun --fan-out 1 -ppn 2 {} | {COUNT}
-        links='ss -Htnp state established | grep -v 127.0.0.1 | grep -c \"pid=$PPID,\"; rank init fence finalize'
+        links='ss -Htnp state established | grep -v -e 127.0.0.1 -e \"fd=[12])\" | grep -c \"pid=$PPID,\"; rank init fence finalize'
         mpirun --fan-out 1 -ppn 1 sh -c \"$links\" | sort | xargs",
         program()
     );
-    // The proxy of the first host has no TCP link, and that of the second has two.
+    // Apart from the streams that PBS gives a task, the proxy of the first host has no TCP link,
+    // and that of the second has two.
     assert_eq!(Job::submit(3, 2, &script).succeed(), "2 2 2\n0 1 2\n");
 }
 

@@ -94,7 +94,7 @@ impl Launcher {
         self
     }
 
-    /// The one network interface to which proxies connect back, under PBS, Slurm and LSF.
+    /// The one network interface to which proxies connect back, under a scheduler.
     pub fn interface(&mut self, name: impl Into<String>) -> &mut Self {
         self.config.network.interface = Some(name.into());
         self
@@ -106,7 +106,7 @@ impl Launcher {
         self.config.network.check()
     }
 
-    /// The ports to which proxies may connect back, under PBS, Slurm and LSF.
+    /// The ports to which proxies may connect back, under a scheduler.
     pub fn ports(&mut self, ports: PortRange) -> &mut Self {
         self.config.network.ports = Some(ports);
         self

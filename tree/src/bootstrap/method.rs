@@ -113,11 +113,6 @@ impl Bootstrap {
         self.method().lingers_on_open_input
     }
 
-    /// Whether one command starts all proxies, which then connect back to the launcher.
-    pub fn connects_back(self) -> bool {
-        matches!(self.method().start, Start::Batch(_))
-    }
-
     /// The usual program, which is also what messages call this bootstrap.
     pub fn program(self) -> &'static str {
         self.method().program

@@ -7,6 +7,9 @@
 //! - a command for each host, whose standard streams carry the link (`login`, `command`);
 //! - one command for all hosts, whose proxies connect back (`scheduler`, `batch`, `connect_back`).
 //!
+//! Under a scheduler, only the root starts proxies. The [`node`](crate::node) then moves each to its
+//! parent, over a connection that `connect_back` makes too.
+//!
 //! To add a bootstrap, add a variant to [`Bootstrap`], and to the list
 //! and the table at the top of `method.rs`. If it takes more than a command line, give it a file
 //! beside `ssh.rs`, `slurm.rs` and `lsf.rs`.

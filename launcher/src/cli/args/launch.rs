@@ -83,13 +83,13 @@ pub(super) struct Flags {
     /// Send rankrun to hosts that lack this build of it
     #[arg(long)]
     send_proxy: bool,
-    /// The interface to which hosts connect back, under PBS, Slurm and LSF [default: all at once]; also rank 0's, with --torch or --jax
+    /// The interface to which hosts connect back, under a scheduler [default: all at once]; also rank 0's, with --torch or --jax
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
     /// The ports to which they may connect back, and rank 0's with --torch or --jax
     #[arg(long, value_name = "LOW:HIGH")]
     port_range: Option<PortRange>,
-    /// How many hosts each host starts [default: 32]
+    /// How many hosts link to each host of the tree [default: 32]
     #[arg(long, visible_alias = "branch-count", value_name = "N", value_parser = values::count)]
     fan_out: Option<u32>,
     /// How long a host may take to start [default: 60]
@@ -307,10 +307,10 @@ impl Flags {
         }
 
         let connects_back = match chosen {
-            Bootstrap::Auto => SCHEDULERS
-                .iter()
-                .any(|(.., job)| variables.get(job).is_some()),
-            chosen => chosen.connects_back(),
+            Bootstrap::Auto => (SCHEDULERS.map(|(.., job)| job).into_iter())
+                .chain(["PE_HOSTFILE"])
+                .any(|job| variables.get(job).is_some()),
+            chosen => chosen.is_scheduler(),
         };
         for (flag, is_given) in [
             ("-iface", self.iface.is_some()),
@@ -318,7 +318,7 @@ impl Flags {
         ] {
             if is_given && !connects_back && !has_framework {
                 notices.push(format!(
-                    "{flag} has no effect: only under PBS, Slurm and LSF does rankrun open a port"
+                    "{flag} has no effect: only under a scheduler does rankrun open a port"
                 ));
             }
         }

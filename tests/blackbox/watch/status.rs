@@ -141,3 +141,26 @@ fn stacks_come_from_gdb_where_eu_stack_is_missing_and_else_say_what_to_install()
     bed.write("go", "");
     job.wait().success();
 }
+
+#[test]
+fn status_counts_the_time_for_which_a_job_was_quiet() {
+    let bed = Testbed::local();
+    let job = bed
+        .rankrun("-n 1 rank sleep=3000 touch=late await=go")
+        .unprivileged()
+        .start();
+    job.wait_until("3 s have passed", || bed.dir().join("late").exists());
+    let shown = status(&bed, &job, "--status");
+    let seconds = shown
+        .stdout
+        .split(' ')
+        .skip_while(|word| *word != "up")
+        .nth(1);
+    assert!(
+        seconds.unwrap().parse::<u32>().unwrap() >= 2,
+        "{}",
+        shown.stdout
+    );
+    bed.write("go", "");
+    job.wait().success();
+}

@@ -94,10 +94,13 @@ impl Watch {
         }
     }
 
+    /// There always is one, since the launch's clock, which dates every survey, advances only while a
+    /// deadline is pending.
     pub(super) fn deadline(&self, worlds: &Worlds) -> Option<Duration> {
         let stalls = worlds.iter().filter_map(|(_, world)| world.watch.stall_due);
         stalls
             .chain(self.pending.values().map(|survey| survey.due))
+            .chain([Duration::MAX])
             .min()
     }
 

@@ -79,12 +79,21 @@ enum Body<'a> {
         success: bool,
         restarts: usize,
         wall_time: f64,
+        startup: Startup,
         cpu_time: f64,
         peak_memory: u64,
         failures: Vec<Cause<'a>>,
         placement: Vec<Block<'a>>,
         ranks: Vec<RankRecord<'a>>,
     },
+}
+
+#[derive(Serialize)]
+struct Startup {
+    reaching: f64,
+    staging: Option<f64>,
+    loading: f64,
+    first_fence: Option<f64>,
 }
 
 /// Consecutive ranks of one program on one host.
@@ -310,6 +319,12 @@ impl JsonEvents {
             success: outcome.success(),
             restarts: outcome.restarts.len(),
             wall_time: seconds(outcome.wall_time),
+            startup: Startup {
+                reaching: seconds(outcome.startup.reaching),
+                staging: outcome.startup.staging.map(seconds),
+                loading: seconds(outcome.startup.loading),
+                first_fence: outcome.startup.first_fence.map(seconds),
+            },
             cpu_time: seconds(usages().map(|usage| usage.cpu_time).sum()),
             peak_memory: usages().map(|usage| usage.peak_memory).max().unwrap_or(0),
             failures: outcome.failures.iter().map(cause).collect(),

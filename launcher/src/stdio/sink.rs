@@ -143,6 +143,13 @@ impl Sink {
         is_regular.then_some((stat.st_dev, stat.st_ino))
     }
 
+    /// Whether it was opened by the name of a regular file that standard output or error writes to as
+    /// well, so that one could overwrite the other.
+    pub fn reopens_standard_stream(&self) -> bool {
+        let standard = [Self::stdout(), Self::stderr()].map(|sink| sink.regular_file());
+        self.is_named() && self.regular_file().is_some() && standard.contains(&self.regular_file())
+    }
+
     /// Whether the sink opened its file by name, instead of using a descriptor of the caller's.
     pub(crate) fn is_named(&self) -> bool {
         self.0.target.is_named()

@@ -71,6 +71,8 @@ fn events_that_cannot_be_written_fail_the_pool() {
         .status(125)
         .prints("")
         .says_once(["no/folder"]);
+    let shared = bed.sh("rankrun --pool --events both true > both").run();
+    shared.status(2).says_once(["a file of its own"]);
     run("-").status(2).says_once(["--events -"]);
 }
 

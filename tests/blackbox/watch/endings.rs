@@ -146,3 +146,22 @@ fn a_failure_names_the_signal_and_the_core_dump_and_no_rank_that_rankrun_ended()
         "a core dump named if the shell names one",
     );
 }
+
+#[test]
+fn the_summary_and_the_events_charge_each_delay_to_its_step_of_start_up() {
+    let bed = Testbed::local();
+    bed.script("slow-ssh", r#"sleep .3; exec sh -c "${@: -1}""#);
+    let line = "--summary --events log -launcher ssh -launcher-exec slow-ssh -hosts far:2 \
+        rank sleep=500 init 1:sleep=900 fence finalize";
+    let done = bed.rankrun(line).run();
+    let steps = ["start-up", "reaching the hosts", "loading", "first fence"];
+    has_line(&done.status(0).stderr, &steps);
+    let log = bed.read("log");
+    let last: serde_json::Value = serde_json::from_str(log.lines().last().unwrap()).unwrap();
+    let time = |step| last["startup"][step].as_f64().unwrap();
+    let times = ["reaching", "loading", "first_fence"].map(time);
+    assert!(times[0] >= 0.3 && times[1] >= 0.5, "{times:?}");
+    assert!(times[1] + times[2] >= 1.4, "{times:?}");
+    assert!(times.iter().sum::<f64>() <= last["wall_time"].as_f64().unwrap());
+    assert!(last["startup"]["staging"].is_null());
+}

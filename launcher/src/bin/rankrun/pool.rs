@@ -55,11 +55,11 @@ fn print_notice(notice: ScriptNotice) {
 /// Losing the events turns success into failure, as it does for a job.
 async fn serve_and_report(launch: &LaunchOptions, script: &KeptScript) -> io::Result<u8> {
     // Signals are not blocked yet, so they end the process if this hangs.
-    let events = launch
-        .events
-        .as_deref()
-        .map(PoolEventFile::create)
-        .transpose()?;
+    let events = launch.events.as_deref().map(PoolEventFile::create);
+    let events = match events.transpose() {
+        Ok(events) => events,
+        Err(failure) => return Ok(print_message(&failure, failure.code())),
+    };
     let mut signals = Signals::block(&launch.job)?;
     let mut builder = PoolBuilder::from(&launch.job);
     let lines = events.as_ref().map(|file| file.lines.clone());

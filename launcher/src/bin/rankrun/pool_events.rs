@@ -6,7 +6,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use rankrun::cli::JsonPoolEvents;
-use rankrun::{DRAIN_TIMEOUT, PoolSummary, Sink};
+use rankrun::os::describe;
+use rankrun::{DRAIN_TIMEOUT, Failure, PoolSummary, Sink};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -43,9 +44,14 @@ impl LineSender {
 
 impl PoolEventFile {
     /// This blocks, and for a named pipe waits for the reader.
-    pub(crate) fn create(path: &Path) -> io::Result<Self> {
-        let sink =
-            Sink::open(path).map_err(|error| io::Error::other(cannot_write(path, &error)))?;
+    pub(crate) fn create(path: &Path) -> Result<Self, Failure> {
+        let sink = Sink::open(path).map_err(|error| Failure::System {
+            action: format!("write the events to {path:?}"),
+            error: describe(&error),
+        })?;
+        if sink.reopens_standard_stream() {
+            return Err(Failure::EventsFile(path.into()));
+        }
         let ((queue, lines), name) = (mpsc::unbounded_channel(), path.to_owned());
         let writer = async move {
             let written = write_all(&sink, lines).await;

@@ -30,7 +30,7 @@ const EXAMPLES: &str =
 const MORE_HELP: &str = "A flag takes one dash or two. rankrun --help lists all flags.";
 
 const STATUSES: &str = "  that of the first rank to fail, or 128 + its signal
-  2    bad command line or host file      124  time limit
+  2    bad command line or host file      124  time limit, or idle timeout
   125  rankrun failed, or lost a host     126  program not executable
   127  program not found";
 

@@ -142,17 +142,21 @@ impl Launch {
         let mut unchecked = placement.used_hosts();
         let mut rejected: Vec<HostCheck> = Vec::new();
         while unchecked.contains(&true) {
+            let mut bad = Vec::new();
             for (index, check) in self.check_for_restart(placement, &unchecked).await? {
-                let host = &mut placement.hosts[index];
                 if check.passed() {
                     unchecked[index] = false;
-                    let passed = NameIndex::new([host.name.as_str()]);
+                    let passed = NameIndex::new([check.name.as_str()]);
                     self.spares.lost.retain(|name| !passed.covers(name));
-                    continue;
+                } else {
+                    let mut problems = check.results.iter().map(|result| &result.problem);
+                    bad.push((index, problems.find_map(Clone::clone)));
+                    rejected.push(check);
                 }
-                let problem = (check.results.iter()).find_map(|result| result.problem.clone());
-                rejected.push(check);
-                let is_untried = |spare: &Host| rejected.iter().all(|bad| bad.name != spare.name);
+            }
+            let is_untried = |spare: &Host| rejected.iter().all(|bad| bad.name != spare.name);
+            for (index, problem) in bad {
+                let host = &mut placement.hosts[index];
                 let Some(spare) = self.spares.find(host, ranks[index], is_untried) else {
                     let why = match self.spares.hosts.iter().any(is_untried) {
                         true => format!("no spare host has {} slots", ranks[index]),

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use rankrun_process::Status;
-use rankrun_tree::protocol::{FailureHint, HostError};
+use rankrun_tree::protocol::{FailureHint, HostError, Phase};
 use tokio::time::Instant;
 
 use super::streams::Streams;
@@ -118,6 +118,12 @@ fn can_get_better(end: &AttemptEnd) -> bool {
 /// Whether another attempt may escape this failure. Nobody meant it, and it is not in the job itself.
 pub(super) fn is_transient(failure: &Failure) -> bool {
     match failure {
+        // A shell or another wrapper cannot find the program, or cannot run it.
+        Failure::Ranks {
+            status: Status::Exited(126 | 127),
+            phase: Phase::BeforeInit,
+            ..
+        } => false,
         Failure::Ranks { hint, .. } => !matches!(hint, Some(FailureHint::Loader(_))),
         // `MPI_Abort(comm, 0)` asks for a success.
         Failure::Aborted { code, .. } => *code != 0,

@@ -52,6 +52,7 @@ fn what_cannot_get_better_or_was_meant_is_not_restarted() {
     let bed = Testbed::local();
     for (line, status) in [
         ("no-such-program", 127),
+        ("env no-such-program", 127),
         ("/etc/passwd", 126),
         ("-wdir /no/such true", 125),
         ("rank init abort=0", 0),

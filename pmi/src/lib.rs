@@ -33,8 +33,8 @@ pub use client::{Client, ClientError, Version};
 pub use codec::ProtocolError;
 pub use mapping::process_mapping;
 pub use request::{
-    Answer, Contribution, Info, LauncherRequest, Member, Operation, Published, Spawn, SpawnProgram,
-    Value,
+    Answer, Collective, Contribution, Info, LauncherRequest, Member, Notification, Operation,
+    Published, RunningWorld, Spawn, SpawnProgram, Value,
 };
 pub use server::{Connection, Event, RequestId, Server, printable};
 pub use world::{LocalRank, WorldInfo};

@@ -1,5 +1,5 @@
-//! The requests that no single host can answer: spawn, the name service, and collectives among
-//! any ranks of any worlds.
+//! The requests that no single host can answer: spawn, the name service, events, and collectives
+//! among any ranks of any worlds.
 //!
 //! PMI and PMIx share these types, so a launcher implements each operation once. PMI uses a subset:
 //! one name at a time, with a text value, and spawn. Worlds go by their number within the launch.
@@ -35,20 +35,41 @@ pub enum LauncherRequest {
     },
     /// `MPI_Comm_spawn` or `MPI_Comm_spawn_multiple`. The answer is [`Answer::Spawned`].
     Spawn(Spawn),
-    /// All of this host's members have entered a collective. The answer is [`Answer::Collective`].
-    Collective {
-        /// Which collective.
-        operation: Operation,
-        /// All members, sorted.
-        members: Vec<Member>,
-        /// The data of this host's members.
-        contribution: Contribution,
-    },
     /// PMIx's direct modex: the data of a rank on another host. The answer is [`Answer::Data`].
     Fetch(Member),
+    /// `PMIx_Notify_event`, for the ranks of other hosts. The answer is [`Answer::Done`].
+    Notify(Notification),
+    /// Which worlds have ranks. The answer is [`Answer::Worlds`].
+    Worlds,
 }
 
-/// The launcher's answer to a [`LauncherRequest`].
+/// A PMIx event that a rank has raised.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notification {
+    /// Its `pmix_status_t`.
+    pub code: i32,
+    /// The rank that raised it.
+    pub source: Member,
+    /// Its `pmix_data_range_t`.
+    pub range: u8,
+    /// Whether the range is the source's own world.
+    pub is_for_own_world: bool,
+    /// Its details.
+    pub infos: Vec<Info>,
+}
+
+/// A world that has ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunningWorld {
+    /// Its number within the launch.
+    pub world: u32,
+    /// How many ranks it started with.
+    pub size: u32,
+    /// The name and arguments of its first program, joined by spaces.
+    pub command: Vec<u8>,
+}
+
+/// The launcher's answer to a [`LauncherRequest`], or to a host that has entered a [`Collective`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     /// The request succeeded, and has no result.
@@ -71,6 +92,10 @@ pub enum Answer {
     },
     /// The data that the fetched rank has committed.
     Data(Bytes),
+    /// The worlds that have ranks.
+    Worlds(Vec<RunningWorld>),
+    /// Some members did not enter the collective in time.
+    TimedOut,
     /// There is no such name, rank or world.
     NotFound,
     /// The name is published already.
@@ -141,10 +166,34 @@ impl fmt::Debug for Value {
 /// A named value.
 pub type Info = (String, Value);
 
-/// The kind of a collective. Calls match if their operations and members are equal.
+/// Identifies a collective. Calls match if these are equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Collective {
+    /// Its kind.
+    pub operation: Operation,
+    /// All members, sorted.
+    pub members: Vec<Member>,
+}
+
+impl Collective {
+    /// Whether it is one of PMI's group barriers.
+    pub fn is_group_barrier(&self) -> bool {
+        matches!(self.operation, Operation::Barrier(_))
+    }
+
+    /// Whether `rank` of `world` is a member.
+    pub fn includes(&self, world: u32, rank: u32) -> bool {
+        let is_listed = |rank| self.members.binary_search(&Member { world, rank }).is_ok();
+        is_listed(None) || is_listed(Some(rank))
+    }
+}
+
+/// The kind of a collective.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Operation {
-    /// A fence among some ranks of a world, or across worlds.
+    /// PMI 1.2's group barrier with this tag.
+    Barrier(i32),
+    /// `PMIx_Fence`.
     Fence,
     /// `PMIx_Connect`, as after a spawn or `MPI_Comm_connect`.
     Connect,
@@ -159,10 +208,17 @@ pub enum Operation {
 /// One host's data for a collective, or that of all hosts together.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contribution {
-    /// Each host's data, in libpmix's own encoding.
+    /// Each host's data: in libpmix's own encoding, or a chunk of PMI's puts.
     pub blobs: Vec<Bytes>,
     /// The `PMIX_GROUP_INFO` values that ranks share with the other members of a group.
     pub group_info: Vec<Value>,
+}
+
+impl Contribution {
+    /// How many bytes its blobs have.
+    pub fn size(&self) -> usize {
+        self.blobs.iter().map(Bytes::len).sum()
+    }
 }
 
 /// An entry of the name service.

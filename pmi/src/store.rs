@@ -23,6 +23,8 @@ pub(crate) struct Store {
     closed: Vec<Bytes>,
     open: BytesMut,
     unsent: usize,
+    /// The rank that made each of those puts.
+    putters: Vec<u32>,
 }
 
 impl Store {
@@ -46,7 +48,7 @@ impl Store {
     }
 
     /// Sets a key on this host now, and on all hosts at the next fence.
-    pub(crate) fn put(&mut self, key: &[u8], value: &[u8]) -> Result<(), ProtocolError> {
+    pub(crate) fn put(&mut self, rank: u32, key: &[u8], value: &[u8]) -> Result<(), ProtocolError> {
         self.unsent += ENTRY + key.len() + value.len();
         ProtocolError::limit(
             "data between two fences",
@@ -56,21 +58,32 @@ impl Store {
         if self.open.len() + key.len() + value.len() > CHUNK {
             self.close_chunk();
         }
-        self.open.put_u32_le(key.len() as u32);
-        self.open.put_u32_le(value.len() as u32);
-        self.open.put_slice(key);
-        self.open.put_slice(value);
+        put_record(&mut self.open, key, value);
+        self.putters.push(rank);
         self.set(key, value)
     }
 
-    pub(crate) fn has_unsent(&self) -> bool {
-        self.unsent > 0
+    /// One chunk with the latest value of each key that the chosen ranks have put since the last
+    /// fence. The puts stay unsent, because the next fence must still take them to all hosts.
+    pub(crate) fn puts_of(&mut self, is_chosen: impl Fn(u32) -> bool) -> Bytes {
+        self.close_chunk();
+        let records = (self.closed.iter().cloned())
+            .flat_map(|mut chunk| std::iter::from_fn(move || take_record(&mut chunk)));
+        let latest: HashMap<_, _> = (records.zip(&self.putters))
+            .filter_map(|(record, &rank)| is_chosen(rank).then_some(record))
+            .collect();
+        let mut chunk = BytesMut::new();
+        for (key, value) in latest {
+            put_record(&mut chunk, &key, &value);
+        }
+        chunk.freeze()
     }
 
     /// The puts since the last call.
     pub(crate) fn take_chunks(&mut self) -> Vec<Bytes> {
         self.close_chunk();
         self.unsent = 0;
+        self.putters.clear();
         std::mem::take(&mut self.closed)
     }
 
@@ -104,6 +117,13 @@ impl Store {
         }
         Ok(())
     }
+}
+
+fn put_record(chunk: &mut BytesMut, key: &[u8], value: &[u8]) {
+    chunk.put_u32_le(key.len() as u32);
+    chunk.put_u32_le(value.len() as u32);
+    chunk.put_slice(key);
+    chunk.put_slice(value);
 }
 
 fn take_record(chunk: &mut Bytes) -> Option<(Bytes, Bytes)> {

@@ -25,7 +25,7 @@ fn serve(mut socket: UnixStream, rank: Option<u32>) -> Vec<LauncherRequest> {
             match event {
                 Event::Fence { .. } => server.finish_fence(),
                 Event::Request { id, request, .. } => {
-                    server.answer(id, answer(&request));
+                    server.answer(id, answer(&request)).unwrap();
                     requests.push(request);
                 }
                 _ => {}

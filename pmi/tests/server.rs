@@ -82,7 +82,7 @@ fn a_pmi1_session_opens_and_closes() {
     let mut host = TestServer::new(&[2]);
     let socket = host.0.connect(Some(2));
     for (command, reply) in [
-        (INIT, "response_to_init pmi_version=1 pmi_subversion=1 rc=0"),
+        (INIT, "response_to_init pmi_version=1 pmi_subversion=2 rc=0"),
         (
             "cmd=get_maxes\n",
             "maxes kvsname_max=64 keylen_max=64 vallen_max=16384 rc=0",
@@ -102,7 +102,7 @@ fn a_pmi1_session_opens_and_closes() {
             "cmd=put kvsname=other key=x value=1\n",
             "put_result rc=-1 msg=unknown_kvsname",
         ),
-        (INIT, "response_to_init pmi_version=1 pmi_subversion=1 rc=0"),
+        (INIT, "response_to_init pmi_version=1 pmi_subversion=2 rc=0"),
         ("cmd=finalize\n", "finalize_ack"),
     ] {
         assert_eq!(host.send(socket, command), format!("cmd={reply}\n"));
@@ -298,7 +298,9 @@ fn spawn_blocks_make_one_request_and_get_one_reply() {
         preput: vec![(b"PORT".into(), b"tag#0$".into())],
     };
     assert_eq!(*request, LauncherRequest::Spawn(spawn));
-    host.0.answer(*id, Answer::Failed("no such\nfile".into()));
+    host.0
+        .answer(*id, Answer::Failed("no such\nfile".into()))
+        .unwrap();
     assert_eq!(host.replies(), "cmd=spawn_result rc=-1 msg=no_such_file\n");
 }
 
@@ -336,4 +338,59 @@ fn a_client_of_pmi_1_0_is_told_a_value_size_that_fits_its_line() {
         host.send(socket, "cmd=get_maxes\n"),
         "cmd=maxes kvsname_max=64 keylen_max=64 vallen_max=1024 rc=0\n"
     );
+}
+
+#[test]
+fn group_barriers_of_local_ranks_end_here_each_by_its_tag() {
+    let mut host = TestServer::new(&[0, 1]);
+    let [first, second] = [0, 1].map(|rank| host.0.connect(Some(rank)));
+    let both = "cmd=barrier_in group=NODE:1\ncmd=barrier_in group=1,0:2\n";
+    assert_eq!(host.send(first, both), "");
+    assert!(host.0.in_fence(0) && !host.0.in_fence(1));
+    for (group, tag) in [("0,1", 2), ("NODE", 1)] {
+        let replies = host.send(second, &format!("cmd=barrier_in group={group}:{tag}\n"));
+        assert_eq!(
+            replies,
+            format!("cmd=barrier_out tag={tag} rc=0\n").repeat(2)
+        );
+    }
+}
+
+#[test]
+fn a_group_barrier_carries_only_its_members_puts_and_leaves_them_for_the_next_fence() {
+    let mut host = TestServer::new(&[0, 1]);
+    let [first, second] = [0, 1].map(|rank| host.0.connect(Some(rank)));
+    host.send(first, "cmd=put key=member value=x\n");
+    host.send(second, "cmd=put key=other value=y\n");
+    host.send(first, "cmd=barrier_in group=0,3:5\n");
+    let Some(Event::GroupBarrier {
+        ranks,
+        tag: 5,
+        chunk,
+        ..
+    }) = host.events().pop()
+    else {
+        panic!("expected a group barrier");
+    };
+    assert_eq!((ranks, &chunk[8..]), (Some(vec![0, 3]), &b"memberx"[..]));
+
+    for socket in [first, second] {
+        host.send(socket, "cmd=barrier_in group=WORLD:0\n");
+    }
+    assert_eq!(
+        host.fence_chunks().concat().len(),
+        2 * 8 + "memberxothery".len()
+    );
+    host.0.finish_fence();
+    assert_eq!(host.replies(), "cmd=barrier_out tag=0 rc=0\n".repeat(2));
+}
+
+#[test]
+fn a_group_that_lacks_its_rank_or_is_no_list_is_refused() {
+    for group in ["1,2:0", "0,4:0"] {
+        assert!(
+            refusal(format!("cmd=barrier_in group={group}\n").as_bytes()).contains("group barrier")
+        );
+    }
+    assert!(refusal(b"cmd=barrier_in group=0,,1:x\n").contains("no valid \"group\""));
 }

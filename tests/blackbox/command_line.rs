@@ -354,7 +354,6 @@ fn flags_without_effect_are_reported_only_if_one_would_be_missed() {
         "-check",
         "-IB",
         "-psm2",
-        "-with-ft ulfm",
         "--mca ras ^tm",
         "--mca plm isolated",
         "--mca rmaps_base_no_oversubscribe 1",

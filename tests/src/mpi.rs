@@ -127,7 +127,10 @@ impl Mpi {
         if is_c {
             command.args(["-Wall", "-Werror"]);
         }
-        if source.ends_with("pmix_keys.c") {
+        if source
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"pmix_"))
+        {
             // Debian's headers serve for Open MPI 5's libpmix too, which comes without any.
             let debians = format!(
                 "/usr/lib/{}-linux-gnu/pmix2/include",

@@ -63,6 +63,7 @@ pub struct Job {
     pub(crate) spare_hosts: u32,
     pub(crate) health_command: Option<String>,
     pub(crate) abort_on_failure: Option<bool>,
+    pub(crate) is_fault_tolerant: bool,
     pub(crate) pmi_port: bool,
     pub(crate) rank_aliases: bool,
     pub(crate) framework: Option<crate::Framework>,
@@ -110,6 +111,7 @@ impl From<Program> for Job {
             spare_hosts: 0,
             health_command: None,
             abort_on_failure: None,
+            is_fault_tolerant: false,
             pmi_port: false,
             rank_aliases: true,
             framework: None,
@@ -323,6 +325,15 @@ impl Job {
     /// without PMI does.
     pub fn abort_on_failure(&mut self, abort: bool) -> &mut Self {
         self.abort_on_failure = Some(abort);
+        self
+    }
+
+    /// Turns on Open MPI 5's fault tolerance (ULFM). When a rank ends without finalizing, or its
+    /// host is lost, the other ranks are told and go on. Such a failure is a
+    /// [`Notice::Tolerated`](crate::Notice::Tolerated), and fails the job only if no rank finalizes.
+    /// It has no effect on ranks that do not use PMIx.
+    pub fn fault_tolerant(&mut self, tolerant: bool) -> &mut Self {
+        self.is_fault_tolerant = tolerant;
         self
     }
 

@@ -32,6 +32,7 @@ pub struct Program {
     pub(crate) inherit: Option<Inherit>,
     pub(crate) directory: Option<PathBuf>,
     pub(crate) search: Vec<PathBuf>,
+    pub(crate) process_set: Option<String>,
 }
 
 impl Program {
@@ -47,6 +48,7 @@ impl Program {
             inherit: None,
             directory: None,
             search: Vec::new(),
+            process_set: None,
         }
     }
 
@@ -89,6 +91,13 @@ impl Program {
     /// The working directory of this program's ranks.
     pub fn current_dir(&mut self, directory: impl Into<PathBuf>) -> &mut Self {
         self.directory = Some(directory.into());
+        self
+    }
+
+    /// Puts this program's ranks in the process set of this name, which MPI sessions find through
+    /// PMIx. Several programs may share one. The name must not be empty, or hold a comma or a NUL.
+    pub fn process_set(&mut self, name: impl Into<String>) -> &mut Self {
+        self.process_set = Some(name.into());
         self
     }
 

@@ -184,7 +184,7 @@ impl Launch {
                 spec.restarts = parent.spec.restarts;
                 spec.caller_context = parent.spec.caller_context.clone();
                 spec.on_terminal = parent.spec.on_terminal;
-                spec.pmix = parent.spec.pmix;
+                spec.pmix = parent.spec.pmix.clone();
                 spec.pmix.parent = Some(parent.rank);
             }
         }

@@ -1,7 +1,7 @@
 //! Builds the description of a world, from which each host starts its ranks, and refuses a job that
 //! cannot be described.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
@@ -160,7 +160,7 @@ pub(crate) fn describe(
         RandomState::new().hash_one(std::process::id())
     );
     let mut world = rankrun_pmi::WorldInfo::new(name, placement.size());
-    let pmix = pmix_settings(placement)?;
+    let pmix = pmix_settings(job, placement)?;
     // A single host without a count has a slot for each CPU, as it does for PMIx.
     let cpus = || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
     let slots = || pmix.slots.unwrap_or_else(|| cpus().max(placement.size()));
@@ -224,7 +224,7 @@ pub(crate) fn describe(
     })
 }
 
-fn pmix_settings(placement: &Placement) -> Result<pmix::PmixSettings, Failure> {
+fn pmix_settings(job: &Job, placement: &Placement) -> Result<pmix::PmixSettings, Failure> {
     let secret =
         pmix::Secret::generate().map_err(|error| Failure::system("make a secret", &error))?;
     let hosts = placement.hosts.iter().zip(placement.ranks_by_host());
@@ -234,8 +234,31 @@ fn pmix_settings(placement: &Placement) -> Result<pmix::PmixSettings, Failure> {
     Ok(pmix::PmixSettings {
         secret,
         slots,
-        ..Default::default()
+        parent: None,
+        is_fault_tolerant: job.is_fault_tolerant,
+        process_sets: process_sets(job, placement)?,
     })
+}
+
+fn process_sets(job: &Job, placement: &Placement) -> Result<Vec<pmix::ProcessSet>, Failure> {
+    let (mut sets, mut first) = (BTreeMap::<&String, Vec<_>>::new(), 0);
+    for run in &placement.runs {
+        if let Some(name) = &job.programs[run.part as usize].process_set {
+            sets.entry(name).or_default().push(first..first + run.count);
+        }
+        first += run.count;
+    }
+    // PMIx lists the names in one C string, with commas between them.
+    let set = |(name, ranks): (&String, _)| match name.is_empty() || name.contains([',', '\0']) {
+        true => Err(Failure::Invalid(format!(
+            "{name:?} cannot name a process set; a name is not empty, and has no comma"
+        ))),
+        false => Ok(pmix::ProcessSet {
+            name: name.clone(),
+            ranks,
+        }),
+    };
+    sets.into_iter().map(set).collect()
 }
 
 fn program_spec(

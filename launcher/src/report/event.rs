@@ -155,6 +155,9 @@ pub enum Notice {
         /// How long it has waited.
         waited: Duration,
     },
+    /// A [fault-tolerant](crate::Job::fault_tolerant) job goes on after this failure of ranks or
+    /// of a host.
+    Tolerated(Box<crate::Failure>),
     /// The pool that the job was to join cannot be used, for this reason.
     NoPool(String),
     /// A pool has lost one of its hosts.
@@ -229,6 +232,9 @@ impl fmt::Display for Notice {
                 waited.as_secs(),
                 if *ranks == 1 { "" } else { "s" }
             ),
+            Self::Tolerated(failure) => {
+                write!(f, "{failure}; the job goes on, as --with-ft allows")
+            }
             Self::NoPool(why) => write!(
                 f,
                 "running outside the pool that {} names: {why}",

@@ -162,8 +162,14 @@ impl Supervisor<'_> {
                 match action {
                     ControlAction::Order { world, to, order } => self.send(world, to, order),
                     ControlAction::Event(event) => self.end.pass_on(self.launch, event),
+                    ControlAction::RanksFailed(failed) => {
+                        self.broker.handle_failure(failed, self.control.worlds())
+                    }
                     ControlAction::Stopped => self.stopping = None,
                 }
+            }
+            while let Some((world, to, order)) = self.broker.poll_order() {
+                self.launch.session.order(world, to, order);
             }
             if self.control.is_done() && self.delivery.is_idle() {
                 return;
@@ -176,6 +182,7 @@ impl Supervisor<'_> {
             let own = [
                 self.stopping.as_ref().map(|(_, due)| *due),
                 self.reader_watch.map(|(_, due)| due),
+                self.broker.deadline(),
             ];
             let deadline = own
                 .into_iter()
@@ -266,6 +273,7 @@ impl Supervisor<'_> {
     fn handle_time(&mut self) {
         let now = self.launch.clock.now();
         self.control.handle_time(now);
+        self.broker.handle_time(self.control.worlds(), now);
         self.stopping.take_if(|(_, due)| *due <= now);
         if let Some((before, _)) = self.reader_watch.take_if(|(_, due)| *due <= now) {
             let progress = self.delivery.progress();
@@ -380,7 +388,7 @@ impl Supervisor<'_> {
             Report::StdinClosed(host) => drop(self.feed.take_if(|feed| !feed.handle_closed(host))),
             Report::Dynamic(host, request) => {
                 let worlds = self.control.worlds();
-                if let Some(spawn) = self.broker.handle(world, host, *request, worlds) {
+                if let Some(spawn) = self.broker.handle(world, host, *request, worlds, now) {
                     let result = self.spawns.begin(spawn, self.launch, worlds);
                     self.fail_if_spawn_failed(result);
                 }
@@ -402,8 +410,6 @@ impl Supervisor<'_> {
             }
             report => self.control.handle_report(world, report, now),
         }
-        while let Some((world, host, order)) = self.broker.poll_order() {
-            self.launch.session.order(world, Some(host), order);
-        }
+        self.control.check_barriers(self.broker.barriers(), now);
     }
 }

@@ -43,7 +43,7 @@ fn converse(input: &[u8], size: usize) -> Option<Vec<u8>> {
                     .for_each(|chunk| server.handle_fence_data(chunk).unwrap());
                 server.finish_fence();
             }
-            Event::Request { id, .. } => server.answer(id, Answer::Failed("no".into())),
+            Event::Request { id, .. } => server.answer(id, Answer::Failed("no".into())).unwrap(),
             Event::TopologyWanted => server.set_topology_file(None),
             _ => {}
         }

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use bytes::BytesMut;
 
 use super::message::{Form, Writer};
-use super::{Dialect, Message, ProtocolError, SpawnBlock, excerpt, spawn};
+use super::{Dialect, Group, Message, ProtocolError, SpawnBlock, excerpt, spawn};
 use crate::{Spawn, limits};
 
 type Text<'a> = Cow<'a, [u8]>;
@@ -54,6 +54,8 @@ pub(crate) enum Command<'a> {
         wait: bool,
     },
     Fence,
+    /// PMI 1.2's barrier.
+    GroupBarrier(Group),
     /// Slurm's extension: a fence that hands each rank a value from either neighbour.
     Ring {
         left: Text<'a>,
@@ -108,7 +110,13 @@ impl<'a> Command<'a> {
                 key: key("key")?,
                 value: value("value")?,
             },
-            (Line, b"barrier_in") | (Counted, b"kvs-fence") => Self::Fence,
+            (Line, b"barrier_in") => match message.get("group") {
+                Some(group) => Self::GroupBarrier(
+                    Group::parse(&group).ok_or_else(|| message.bad_field("group"))?,
+                ),
+                None => Self::Fence,
+            },
+            (Counted, b"kvs-fence") => Self::Fence,
             (Line, b"init") => Self::Init {
                 version: message.number("pmi_version")?,
                 subversion: message.number("pmi_subversion").unwrap_or(0),
@@ -217,6 +225,9 @@ impl<'a> Command<'a> {
                 send("info-getnodeattr", &[("key", key), ("wait", wait)]);
             }
             Self::Fence => send(pick("barrier_in", "kvs-fence"), &[]),
+            Self::GroupBarrier(group) => {
+                send("barrier_in", &[("group", group.to_string().as_bytes())])
+            }
             Self::Ring { left, right } => send(
                 "ring",
                 &[

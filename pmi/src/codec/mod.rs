@@ -4,6 +4,7 @@
 //! each version frames and separates them; the other files know what the fields mean.
 
 mod command;
+mod group;
 mod message;
 mod reply;
 mod spawn;
@@ -11,6 +12,7 @@ mod spawn;
 mod tests;
 
 pub(crate) use command::Command;
+pub(crate) use group::{Group, GroupRanks};
 pub(crate) use message::{Dialect, Message};
 pub(crate) use reply::{Identity, Reply, RequestKind};
 pub(crate) use spawn::SpawnBlock;
@@ -55,6 +57,14 @@ pub enum ProtocolError {
     /// A rank entered a fence that it was already in.
     #[error("two PMI barriers were entered at once; do two MPI programs share this rank?")]
     FenceEnteredTwice,
+    /// A rank entered a group barrier whose list lacks it, or has a rank that does not exist.
+    #[error(
+        "a PMI group barrier lacks the rank that entered it, or lists a rank that does not exist"
+    )]
+    BadGroup,
+    /// The launcher could not complete a group barrier, for this reason.
+    #[error("a PMI group barrier failed: {0}")]
+    BarrierFailed(String),
     /// The blocks of a PMI-1 spawn are not numbered 1, 2, 3 and so on.
     #[error("the parts of a PMI spawn request are out of order")]
     SpawnOrder,

@@ -54,6 +54,8 @@ pub(crate) enum Reply<'a> {
     /// The PMI-2 command that asked, and the value if there is one.
     Value(&'static str, Option<&'a [u8]>),
     Fence,
+    /// The tag of the barrier that has ended.
+    GroupBarrier(i32),
     Ring {
         rank: u32,
         left: &'a [u8],
@@ -138,7 +140,7 @@ impl<'a> Reply<'a> {
             Self::Put(_) => ("put_result", b"kvs-put"),
             Self::PutNodeAttribute => ("", b"info-putnodeattr"),
             Self::Value(command, _) => ("get_result", command.as_bytes()),
-            Self::Fence => ("barrier_out", b"kvs-fence"),
+            Self::Fence | Self::GroupBarrier(_) => ("barrier_out", b"kvs-fence"),
             Self::Ring { .. } => ("", b"ring"),
             Self::Done(kind) | Self::Refused(kind, _) => kind.names(),
             Self::Port(_) => RequestKind::Lookup.names(),
@@ -181,8 +183,10 @@ impl<'a> Reply<'a> {
                 return;
             }
             Self::InitAck(_) | Self::Fence | Self::Finalize => return,
+            Self::GroupBarrier(tag) => writer.number("tag", tag),
+            // Clients offer 1.1 even if they know 1.2, and leave it to the server to go higher.
             Self::Init(Some(Dialect::V1)) => {
-                writer.number("pmi_version", 1).number("pmi_subversion", 1)
+                writer.number("pmi_version", 1).number("pmi_subversion", 2)
             }
             Self::Init(_) => writer.number("pmi_version", 2).number("pmi_subversion", 0),
             Self::Maxes(value) => writer

@@ -1,7 +1,7 @@
 //! Executes decoded commands, in the same way for PMI-1 and PMI-2.
 
 use super::replies::ReplyTo;
-use super::{Event, FenceKind, RequestId, Server, Topology};
+use super::{Event, FenceKind, Server, Topology};
 use crate::codec::{Command, Dialect, Identity, Reply, RequestKind, SpawnBlock};
 use crate::store::Store;
 use crate::{LauncherRequest, ProtocolError, Value, limits};
@@ -54,7 +54,8 @@ impl Server {
             Command::WorldName => Reply::WorldName(&self.world.name),
             Command::Put { world, .. } if !self.is_world(&world) => Reply::Put(false),
             Command::Put { key, value, .. } => {
-                self.store.put(&key, &value)?;
+                self.store.put(rank.rank, &key, &value)?;
+                self.has_puts = true;
                 Reply::Put(true)
             }
             Command::Get { world, .. } if !self.is_world(&world) => Reply::Value("kvs-get", None),
@@ -86,9 +87,15 @@ impl Server {
                 value => Reply::Value("info-getnodeattr", value),
             },
             Command::Fence => return self.enter_fence(reply_to, index, FenceKind::Plain),
+            Command::GroupBarrier(group) => {
+                return self.enter_group_barrier(reply_to, index, group);
+            }
             Command::Ring { left, right } => {
-                self.store.put(&ring_key("left", rank.rank), &left)?;
-                self.store.put(&ring_key("right", rank.rank), &right)?;
+                self.store
+                    .put(rank.rank, &ring_key("left", rank.rank), &left)?;
+                self.store
+                    .put(rank.rank, &ring_key("right", rank.rank), &right)?;
+                self.has_puts = true;
                 return self.enter_fence(reply_to, index, FenceKind::Ring);
             }
             Command::Publish { service, port } => {
@@ -198,7 +205,7 @@ impl Server {
         Ok(())
     }
 
-    fn enter_fence(
+    pub(super) fn enter_fence(
         &mut self,
         reply_to: ReplyTo,
         index: usize,
@@ -213,7 +220,6 @@ impl Server {
             self.events.push_back(Event::FenceEntered);
         }
         if self.ranks_in_fence == self.ranks.len() {
-            self.fence_has_puts = self.store.has_unsent();
             let chunks = self.store.take_chunks();
             self.events.push_back(Event::Fence { chunks });
         }
@@ -227,8 +233,7 @@ impl Server {
         kind: RequestKind,
         request: LauncherRequest,
     ) -> Result<(), ProtocolError> {
-        let id = RequestId(self.next_request);
-        self.next_request += 1;
+        let id = self.new_request_id();
         let reply_to = self.replies.hold(reply_to)?;
         self.requests.insert(id, (reply_to, kind));
         self.events.push_back(Event::Request { rank, id, request });

@@ -6,6 +6,7 @@
 //! replies have not been written.
 
 mod commands;
+mod groups;
 mod replies;
 
 use std::collections::{HashMap, VecDeque};
@@ -16,6 +17,7 @@ use crate::codec::{Command, Dialect, Message, Reply, RequestKind};
 use crate::store::Store;
 use crate::{Answer, LauncherRequest, LocalRank, ProtocolError, Spawn, WorldInfo, limits};
 pub use commands::printable;
+use groups::GroupBarriers;
 use replies::{Replies, ReplyTo};
 
 /// One socket to a client.
@@ -62,6 +64,18 @@ pub enum Event {
         /// This host's puts since the last fence, in chunks of at most about 256 KiB.
         chunks: Vec<Bytes>,
     },
+    /// This host's members have entered a barrier that has members elsewhere too. Call
+    /// [`Server::answer`] with an [`Answer::Collective`] that has the chunks of all their hosts.
+    GroupBarrier {
+        /// To be passed back with the answer.
+        id: RequestId,
+        /// The members, sorted, or `None` for the whole world.
+        ranks: Option<Vec<u32>>,
+        /// Barriers match if their members and tags are equal.
+        tag: i32,
+        /// What this host's members have put since the last fence.
+        chunk: Bytes,
+    },
     /// A rank asked for the host's topology. Call [`Server::set_topology_file`].
     TopologyWanted,
     /// A rank needs the launcher. Call [`Server::answer`].
@@ -88,7 +102,8 @@ pub struct Server {
     node_waiters: HashMap<Vec<u8>, Vec<ReplyTo>>,
     topology: Topology,
     ranks_in_fence: usize,
-    fence_has_puts: bool,
+    has_puts: bool,
+    groups: GroupBarriers,
     requests: HashMap<RequestId, (ReplyTo, RequestKind)>,
     next_request: u64,
     replies: Replies,
@@ -105,6 +120,8 @@ struct RankState {
 #[derive(Clone, Copy, Debug)]
 enum FenceKind {
     Plain,
+    /// A group barrier of the whole world with tag 0, which is what a plain one is in PMI 1.2.
+    UntaggedGroup,
     Ring,
 }
 
@@ -150,7 +167,8 @@ impl Server {
             node_waiters: HashMap::new(),
             topology: Topology::Unknown(Vec::new()),
             ranks_in_fence: 0,
-            fence_has_puts: false,
+            has_puts: false,
+            groups: GroupBarriers::default(),
             requests: HashMap::new(),
             next_request: 0,
             replies: Replies::default(),
@@ -234,25 +252,28 @@ impl Server {
 
     /// Releases the ranks from the fence, once the data of all hosts has been handled.
     pub fn finish_fence(&mut self) {
-        (self.ranks_in_fence, self.fence_has_puts) = (0, false);
+        (self.ranks_in_fence, self.has_puts) = (0, false);
         for rank in &mut self.ranks {
             let Some((reply_to, kind)) = rank.fence.take() else {
                 continue;
             };
             let reply = match kind {
                 FenceKind::Plain => Reply::Fence,
+                FenceKind::UntaggedGroup => Reply::GroupBarrier(0),
                 FenceKind::Ring => commands::ring(&self.store, rank.id.rank, self.world.size),
             };
             self.replies.release(&reply_to, reply);
         }
     }
 
-    /// Answers an [`Event::Request`].
-    pub fn answer(&mut self, id: RequestId, answer: Answer) {
-        if let Some((reply_to, kind)) = self.requests.remove(&id) {
-            self.replies
-                .release(&reply_to, Reply::from_answer(kind, &answer));
-        }
+    /// Answers an [`Event::Request`] or an [`Event::GroupBarrier`].
+    pub fn answer(&mut self, id: RequestId, answer: Answer) -> Result<(), ProtocolError> {
+        let Some((reply_to, kind)) = self.requests.remove(&id) else {
+            return self.finish_group_barrier(id, answer);
+        };
+        self.replies
+            .release(&reply_to, Reply::from_answer(kind, &answer));
+        Ok(())
     }
 
     /// Names this host's topology in hwloc's XML, or says that there is none. This answers the
@@ -267,15 +288,21 @@ impl Server {
         self.topology = Topology::Known(path);
     }
 
-    /// Whether a rank of this host is waiting in a fence.
+    /// Whether a rank of this host is waiting in a fence or a group barrier.
     pub fn in_fence(&self, rank: u32) -> bool {
         self.find(rank)
             .is_some_and(|index| self.ranks[index].fence.is_some())
+            || self.groups.holds(rank)
     }
 
-    /// Whether ranks of this host have put keys that no fence has delivered yet.
+    /// Whether ranks of this host have put keys since a fence or a group barrier last ended.
     pub fn has_puts(&self) -> bool {
-        self.fence_has_puts || self.store.has_unsent()
+        self.has_puts
+    }
+
+    fn new_request_id(&mut self) -> RequestId {
+        self.next_request += 1;
+        RequestId(self.next_request - 1)
     }
 
     fn find(&self, rank: u32) -> Option<usize> {

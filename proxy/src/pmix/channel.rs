@@ -3,21 +3,27 @@
 use std::ffi::OsString;
 
 use bytes::Bytes;
+use rankrun_pmi::{Answer, Collective, Member};
 use serde::{Deserialize, Serialize};
 
 use rankrun_tree::protocol::codec::Message;
-use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport};
-use rankrun_tree::protocol::pmix::{Layout, Secret};
+use rankrun_tree::protocol::dynamic::{DynamicReport, Entry, RankNotice};
+use rankrun_tree::protocol::pmix::{Layout, PmixSettings};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToServer {
     /// The first message.
-    Start(Secret),
+    Start(PmixSettings),
     /// Register a world that has ranks on this host.
     Open(Layout, LocalLayout, Vec<Application>),
     /// Deregister this world: its local ranks are gone.
     Close(u32),
-    Launcher(DynamicOrder),
+    /// Completes the call with this id, once the worlds of these layouts are registered.
+    Answer(u64, Answer, Vec<Layout>),
+    /// Another host wants a local rank's data. The result quotes this ticket.
+    Fetch(u64, Member),
+    /// Tell the local ranks, unless the event with this serial number has come before.
+    Notify(u64, RankNotice),
 }
 
 /// This host's part of a world.
@@ -76,12 +82,12 @@ pub(super) enum ServerEvent {
         message: Option<String>,
     },
     /// All local ranks are in a fence of the whole world. It takes an [`Answer::Data`].
-    ///
-    /// [`Answer::Data`]: rankrun_pmi::Answer::Data
     Fence {
         id: u64,
         data: Bytes,
     },
+    /// All local members are in a collective of another kind.
+    Entered(Collective, Entry),
     Launcher(DynamicReport),
 }
 

@@ -5,7 +5,7 @@
 //! libpmix counts the local members of a collective when the first of them enters.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -18,8 +18,7 @@ use super::{SERVER_GRACE, directories};
 use rankrun_process::describe;
 use rankrun_tree::protocol::codec;
 use rankrun_tree::protocol::codec::Frame;
-use rankrun_tree::protocol::dynamic::DynamicOrder;
-use rankrun_tree::protocol::pmix::{Layout, Secret};
+use rankrun_tree::protocol::pmix::Layout;
 use rankrun_tree::protocol::{ProgramSpec, WorldSpec};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -56,8 +55,8 @@ struct Registration {
     spec: Arc<WorldSpec>,
     local: LocalLayout,
     events: UnboundedSender<ServerEvent>,
-    /// Other hosts' fetches that came before any rank here had connected.
-    pending_fetches: Vec<DynamicOrder>,
+    /// Other hosts' fetches and events that came before any rank here had connected.
+    pending: Vec<ToServer>,
 }
 
 impl PmixService {
@@ -98,7 +97,7 @@ impl PmixService {
             spec,
             local,
             events,
-            pending_fetches: Vec::new(),
+            pending: Vec::new(),
         };
         let mut state = self.state();
         if let Some((server, _)) = &state.server {
@@ -108,12 +107,12 @@ impl PmixService {
         receiver
     }
 
-    pub(super) fn send(&self, world: u32, message: DynamicOrder) {
+    pub(super) fn send(&self, world: u32, message: ToServer) {
         let state = &mut *self.state();
         if let Some((server, _)) = &state.server {
-            let _ = server.send(codec::encode(ToServer::Launcher(message)));
+            let _ = server.send(codec::encode(message));
         } else if let Some(registration) = state.worlds.get_mut(&world) {
-            registration.pending_fetches.push(message);
+            registration.pending.push(message);
         }
     }
 
@@ -139,13 +138,15 @@ impl PmixService {
     }
 
     /// Starts the server, unless it runs. A rank of `world` has connected.
-    pub(super) fn start(self: &Arc<Self>, secret: Secret, world: u32) {
+    pub(super) fn start(self: &Arc<Self>, world: u32) {
         let mut state = self.state();
-        if state.server.is_some() {
+        let Some(first) = state.worlds.get(&world).filter(|_| state.server.is_none()) else {
             return;
-        }
+        };
+        let settings = first.spec.pmix.clone();
+        let secret = settings.secret;
         let (server, outbox) = unbounded_channel();
-        let _ = server.send(codec::encode(ToServer::Start(secret)));
+        let _ = server.send(codec::encode(ToServer::Start(settings)));
         for (&world, registration) in &mut state.worlds {
             registration.register(world, &server);
         }
@@ -190,17 +191,15 @@ impl Registration {
         let applications = self.spec.programs.iter().map(application).collect();
         let layout = Layout::new(world, &self.spec);
         let open = ToServer::Open(layout, self.local.clone(), applications);
-        let pending_fetches = self.pending_fetches.drain(..).map(ToServer::Launcher);
-        for message in [open].into_iter().chain(pending_fetches) {
+        for message in [open].into_iter().chain(self.pending.drain(..)) {
             let _ = server.send(codec::encode(message));
         }
     }
 }
 
 fn application(program: &ProgramSpec) -> Application {
-    let words = [std::slice::from_ref(&program.name), &program.args].concat();
     Application {
-        command: words.join(OsStr::new(" ")),
+        command: program.command(),
         directory: program.directory.as_ref().map(OsString::from),
     }
 }

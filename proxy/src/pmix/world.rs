@@ -14,19 +14,19 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::channel::{LocalLayout, ServerEvent};
+use super::channel::{LocalLayout, ServerEvent, ToServer};
 use super::relay::RankConnection;
 use super::server::SERVER_NAME;
 use super::service;
 use super::service::PmixService;
 use super::{SERVER_GRACE, directories, relay};
-use rankrun_pmi::Answer;
+use rankrun_pmi::{Answer, Collective, Member};
 use rankrun_process::cpu_count;
 use rankrun_process::describe;
 use rankrun_process::loopback::Loopback;
 use rankrun_tree::host_names::own_name;
-use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
-use rankrun_tree::protocol::pmix::Secret;
+use rankrun_tree::protocol::dynamic::{DynamicReport, Entry, RankNotice};
+use rankrun_tree::protocol::pmix::{Layout, Secret};
 use rankrun_tree::protocol::{FencePiece, Variables, WorldSpec};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -46,6 +46,8 @@ pub(crate) enum PmixEvent {
     Pmi(rankrun_pmi::Event),
     /// Text for this rank's standard error.
     Message(u32, Vec<u8>),
+    /// This host's members have entered a collective.
+    Entered(Collective, Entry),
     /// Send this to the launcher.
     Launcher(DynamicReport),
     /// PMIx has failed, and the world cannot go on.
@@ -115,7 +117,7 @@ impl PmixWorld {
             number,
             secret: spec.pmix.secret,
             server_events: service.open(number, spec.clone(), local),
-            defaults: defaults(&service, oversubscribed),
+            defaults: defaults(&service, oversubscribed, spec.pmix.is_fault_tolerant),
             universe_size: universe_size
                 .unwrap_or_else(|| super::default_universe(spec.world.size)),
             service,
@@ -231,7 +233,7 @@ impl PmixWorld {
     fn handle_client(&mut self, client: RankConnection) {
         self.pending_clients.push(client);
         self.start_relays();
-        self.service.start(self.secret, self.number);
+        self.service.start(self.number);
     }
 
     fn start_relays(&mut self) {
@@ -254,7 +256,7 @@ impl PmixWorld {
             }
             ServerEvent::Closed => None,
             ServerEvent::Message { id, rank, text } => {
-                self.answer(id, Answer::Done);
+                self.answer(id, Answer::Done, Vec::new());
                 self.message_bytes += text.len();
                 (self.message_bytes <= MAX_MESSAGES).then_some(PmixEvent::Message(rank, text))
             }
@@ -263,7 +265,7 @@ impl PmixWorld {
             }
             ServerEvent::Init { rank } => Some(PmixEvent::Pmi(Pmi::Init { rank })),
             ServerEvent::Finalize { id, rank } => {
-                self.answer(id, Answer::Done);
+                self.answer(id, Answer::Done, Vec::new());
                 Some(PmixEvent::Pmi(Pmi::Finalize { rank }))
             }
             ServerEvent::Abort {
@@ -279,6 +281,7 @@ impl PmixWorld {
                 self.fences.push_back((id, data));
                 None
             }
+            ServerEvent::Entered(collective, entry) => Some(PmixEvent::Entered(collective, entry)),
             ServerEvent::Launcher(message) => Some(PmixEvent::Launcher(message)),
         })
     }
@@ -295,20 +298,26 @@ impl PmixWorld {
         {
             self.fence_is_sent = false;
             let data = std::mem::take(&mut self.fence_result).freeze();
-            self.answer(id, Answer::Data(data));
+            self.answer(id, Answer::Data(data), Vec::new());
         }
     }
 
-    pub(crate) fn handle_launcher(&self, message: DynamicOrder) {
-        self.service.send(self.number, message);
+    /// Completes the server's call `id`. `layouts` are those of the worlds that it asked about.
+    pub(crate) fn answer(&self, id: u64, answer: Answer, layouts: Vec<Layout>) {
+        self.service
+            .send(self.number, ToServer::Answer(id, answer, layouts));
     }
 
-    fn answer(&self, id: u64, answer: Answer) {
-        self.handle_launcher(DynamicOrder::Answer {
-            tag: RequestTag::pmix(id),
-            answer,
-            layouts: Vec::new(),
-        });
+    /// Asks for a local rank's data, for another host.
+    pub(crate) fn fetch(&self, ticket: u64, member: Member) {
+        self.service
+            .send(self.number, ToServer::Fetch(ticket, member));
+    }
+
+    /// Tells the launch's ranks on this host of an event elsewhere.
+    pub(crate) fn notify(&self, serial: u64, event: RankNotice) {
+        self.service
+            .send(self.number, ToServer::Notify(serial, event));
     }
 
     /// Call once the ranks are gone. Removes their files, and returns their last events: a rank
@@ -357,7 +366,7 @@ fn variable((name, value): (&str, &str)) -> (OsString, OsString) {
 }
 
 /// The settings that MPI libraries need when both PMI and PMIx are on offer.
-fn defaults(service: &PmixService, oversubscribed: bool) -> Variables {
+fn defaults(service: &PmixService, oversubscribed: bool, is_fault_tolerant: bool) -> Variables {
     // MPICH 5 refuses to choose between PMI and PMIx. Open MPI 4 runs each rank as a singleton
     // unless it is told not to look for ORTE or srun, and busy-waits on a shared CPU unless it is
     // told of the oversubscription.
@@ -372,7 +381,13 @@ fn defaults(service: &PmixService, oversubscribed: bool) -> Variables {
         ("OMPI_MCA_ompi_stream_buffering", "0"),
     ];
     let sharing = oversubscribed.then_some(("OMPI_MCA_mpi_oversubscribe", "1"));
-    let mut variables: Variables = needed.into_iter().chain(sharing).map(variable).collect();
+    let ulfm = is_fault_tolerant.then_some(("OMPI_MCA_mpi_ft_enable", "1"));
+    let mut variables: Variables = needed
+        .into_iter()
+        .chain(sharing)
+        .chain(ulfm)
+        .map(variable)
+        .collect();
 
     // By default Open MPI puts its shared-memory files among other jobs', where only libpmix can
     // find them, and their names collide when two hosts are one machine.

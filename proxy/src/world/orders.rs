@@ -17,7 +17,7 @@ impl<R: Ranks> World<R> {
             Order::StdinError(error) => _ = self.stdin.send(stdin::Piece::Error(error)),
             Order::Resize(rows, columns) => self.outputs.resize(rows, columns),
             Order::Fence(piece) => return self.handle_fence(piece),
-            Order::Dynamic(message) => self.handle_dynamic_order(*message),
+            Order::Dynamic(message) => return self.handle_dynamic_order(*message),
             Order::Signal(signal) if self.witness.take(signal) => {}
             Order::Signal(signal) => {
                 self.standing_signal

@@ -3,12 +3,12 @@
 //! A world's ranks use one or the other, so both share the tree's fence and its requests.
 
 use rankrun_pinning::HostPlan;
-use rankrun_pmi::{Event, Server};
+use rankrun_pmi::{Collective, Contribution, Event, Member, Operation, ProtocolError, Server};
 
 use super::{Ranks, World};
 use crate::pmix::PmixEvent;
 use crate::ranks::local_ranks::LocalRanks;
-use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
+use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, Entry, RankNotice, RequestTag};
 use rankrun_tree::protocol::{FencePiece, HostError, Phase, Protocol, Report};
 
 /// For each rank, the CPUs that it is bound to, if any.
@@ -17,6 +17,13 @@ pub(super) fn cpus(local_ranks: &LocalRanks, plan: &HostPlan) -> Vec<Vec<u32>> {
     (0..local_ranks.ranks.len())
         .map(|index| of_rank(index).unwrap_or_default())
         .collect()
+}
+
+fn pmi_error(error: ProtocolError) -> HostError {
+    HostError::Pmi {
+        rank: None,
+        error: error.to_string(),
+    }
 }
 
 impl<R: Ranks> World<R> {
@@ -28,27 +35,54 @@ impl<R: Ranks> World<R> {
         let stored = self
             .ranks
             .with_pmi(|server| server.handle_fence_data(piece.data));
-        stored.map_err(|error| HostError::Pmi {
-            rank: None,
-            error: error.to_string(),
-        })?;
+        stored.map_err(pmi_error)?;
         if piece.last {
             self.ranks.with_pmi(Server::finish_fence);
         }
         Ok(())
     }
 
-    pub(super) fn handle_dynamic_order(&mut self, order: DynamicOrder) {
-        match order {
-            DynamicOrder::Answer { tag, answer, .. } if tag.protocol == Protocol::Pmi => {
-                self.ranks.with_pmi(|server| server.answer(tag.id, answer))
-            }
-            order => {
-                if let Some(pmix) = &mut self.pmix {
-                    pmix.handle_launcher(order);
+    pub(super) fn handle_dynamic_order(&mut self, order: DynamicOrder) -> Result<(), HostError> {
+        let here = self.reporter.host;
+        match (order, &self.pmix) {
+            (
+                DynamicOrder::Answer {
+                    requests,
+                    answer,
+                    layouts,
+                },
+                pmix,
+            ) => {
+                for (_, tag) in requests.into_iter().filter(|(host, _)| *host == here) {
+                    let answer = answer.clone();
+                    match (tag.protocol, pmix) {
+                        (Protocol::Pmi, _) => (self.ranks)
+                            .with_pmi(|server| server.answer(tag.id, answer))
+                            .map_err(pmi_error)?,
+                        (Protocol::Pmix, Some(pmix)) => {
+                            pmix.answer(tag.id.0, answer, layouts.clone())
+                        }
+                        (Protocol::Pmix, None) => {}
+                    }
                 }
             }
+            (DynamicOrder::Fetch { ticket, member }, Some(pmix)) => pmix.fetch(ticket, member),
+            (
+                DynamicOrder::Event {
+                    event: RankNotice::Raised(host, _),
+                    ..
+                },
+                _,
+            ) if host == here => {}
+            (DynamicOrder::Event { serial, event }, Some(pmix)) => pmix.notify(serial, event),
+            (_, None) => {}
         }
+        Ok(())
+    }
+
+    fn enter_collective(&self, collective: Collective, entry: Entry) {
+        let entries = vec![(self.reporter.host, entry)];
+        self.send_dynamic_report(DynamicReport::Entered(collective, entries));
     }
 
     fn send_dynamic_report(&self, report: DynamicReport) {
@@ -85,6 +119,7 @@ impl<R: Ranks> World<R> {
                 }
             }
             PmixEvent::Launcher(report) => self.send_dynamic_report(report),
+            PmixEvent::Entered(collective, entry) => self.enter_collective(collective, entry),
             PmixEvent::Failed(error) => {
                 let action = "serve PMIx, which Open MPI needs".into();
                 return Err(HostError::System {
@@ -129,13 +164,36 @@ impl<R: Ranks> World<R> {
                     self.reporter.send(Report::Fence(piece));
                 }
             }
+            Event::GroupBarrier {
+                id,
+                ranks,
+                tag,
+                chunk,
+            } => {
+                let world = self.reporter.world_number();
+                let ranks = ranks.map_or(vec![None], |ranks| ranks.into_iter().map(Some).collect());
+                let collective = Collective {
+                    operation: Operation::Barrier(tag),
+                    members: ranks
+                        .into_iter()
+                        .map(|rank| Member { world, rank })
+                        .collect(),
+                };
+                let entry = Entry {
+                    tag: RequestTag::pmi(id),
+                    contribution: Contribution {
+                        blobs: vec![chunk],
+                        group_info: Vec::new(),
+                    },
+                    timeout: None,
+                    unknown_worlds: Vec::new(),
+                };
+                self.enter_collective(collective, entry);
+            }
             Event::TopologyWanted => self.ranks.serve_topology(),
             Event::Request { rank, id, request } => {
                 self.send_dynamic_report(DynamicReport::Request {
-                    tag: RequestTag {
-                        protocol: Protocol::Pmi,
-                        id,
-                    },
+                    tag: RequestTag::pmi(id),
                     rank: Some(rank),
                     request,
                     unknown_worlds: Vec::new(),

@@ -3,15 +3,17 @@
 //! Worlds go by their number within the launch. A namespace contains the launch's [`Secret`], so
 //! it is spelled out only in the PMIx server and in the ranks' environment.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
+use std::ops::Range;
 
 use rankrun_pmi::Member;
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Run, WorldSpec};
+use crate::protocol::{ProgramSpec, Run, WorldSpec};
 
 /// What PMIx needs to know of a world and its launch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PmixSettings {
     /// The random part of the launch's namespaces.
     pub secret: Secret,
@@ -19,6 +21,26 @@ pub struct PmixSettings {
     pub slots: Option<u32>,
     /// The rank that spawned the world.
     pub parent: Option<Member>,
+    /// Whether the launch goes on when a rank fails, as ULFM needs.
+    pub is_fault_tolerant: bool,
+    /// The launch's named process sets, sorted by name.
+    pub process_sets: Vec<ProcessSet>,
+}
+
+/// Ranks of world 0 that the user has given a name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessSet {
+    /// The name.
+    pub name: String,
+    /// The ranks, in order.
+    pub ranks: Vec<Range<u32>>,
+}
+
+impl ProcessSet {
+    /// Whether `rank` of world 0 is a member.
+    pub fn includes(&self, rank: u32) -> bool {
+        self.ranks.iter().any(|ranks| ranks.contains(&rank))
+    }
 }
 
 /// Random bytes that make a launch's namespaces unguessable. libpmix admits any process of the
@@ -54,6 +76,14 @@ impl Secret {
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secret")
+    }
+}
+
+impl ProgramSpec {
+    /// The program's name and arguments, joined by spaces, as PMIx shows them.
+    pub fn command(&self) -> OsString {
+        let words = [std::slice::from_ref(&self.name), &self.args].concat();
+        words.join(OsStr::new(" "))
     }
 }
 

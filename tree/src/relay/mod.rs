@@ -2,6 +2,7 @@
 //!
 //! A lost child counts as done with all its worlds and queries, so each that starts also ends.
 
+mod collectives;
 mod route;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use crate::protocol::{
     Down, HostId, LinkFailure, Order, Query, QueryId, QueryReply, Report, Up, WorldId,
 };
+use crate::relay::collectives::Joiner;
 use crate::relay::route::WorldRoute;
 
 /// A node's number for the link to one child.
@@ -74,16 +76,19 @@ impl Relay {
 
     /// An order from the parent.
     pub fn handle_order(&mut self, world_id: WorldId, to: Option<HostId>, order: Order) {
-        if let Order::Start { hosts, .. } = &order {
+        if let Order::Start { hosts, spec } = &order {
             self.open_world(world_id, hosts);
+            self.with_route(world_id, |route, _, _| {
+                route.collectives = Joiner::new(world_id.world, spec.clone())
+            });
         }
         let only = match to.map(|host| (host, self.branch_of.get(&host))) {
             Some((_, None)) => return,
             Some((host, Some(&branch))) => Some((host, branch)),
             None => None,
         };
-        self.with_route(world_id, |route, actions| {
-            route.handle_order(only, order, actions)
+        self.with_route(world_id, |route, branch_of, actions| {
+            route.handle_order(only, order, branch_of, actions)
         });
     }
 
@@ -131,8 +136,8 @@ impl Relay {
     pub fn handle_up(&mut self, from: Branch, message: Up) {
         match message {
             Up::Report { world_id, report } => {
-                self.with_route(world_id, |route, actions| {
-                    route.handle_report(from, report, actions)
+                self.with_route(world_id, |route, branch_of, actions| {
+                    route.handle_report(from, report, branch_of, actions)
                 });
             }
             Up::QueryReply { id, reply } => self.handle_query_reply(from, id, reply),
@@ -144,6 +149,9 @@ impl Relay {
             } => {
                 for gone in behind.iter().chain([&host]) {
                     self.branch_of.remove(gone);
+                }
+                for route in self.routes.values_mut() {
+                    route.stop_joining(&mut self.actions);
                 }
                 self.actions.push_back(Action::Up(message));
             }
@@ -214,12 +222,12 @@ impl Relay {
     fn with_route(
         &mut self,
         world_id: WorldId,
-        act: impl FnOnce(&mut WorldRoute, &mut VecDeque<Action>),
+        act: impl FnOnce(&mut WorldRoute, &HashMap<HostId, Branch>, &mut VecDeque<Action>),
     ) {
         let Some(route) = self.routes.get_mut(&world_id) else {
             return;
         };
-        act(route, &mut self.actions);
+        act(route, &self.branch_of, &mut self.actions);
         if route.is_done() {
             route.report(Report::Done, &mut self.actions);
             self.routes.remove(&world_id);

@@ -3,12 +3,15 @@
 //! Reports that speak for a subtree are merged here, so that a parent hears each of them once,
 //! however many hosts lie below. `Done` goes up only after all the output that came before it.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use bytes::BytesMut;
+use rankrun_pmi::Collective;
 
+use super::collectives::Joiner;
 use super::{Action, Branch};
 use crate::flow_control::{self, Credit, PendingCredit};
+use crate::protocol::dynamic::{DynamicOrder, DynamicReport, Entry};
 use crate::protocol::{Down, FencePiece, HostId, Order, Report, Stream, Up, WorldId};
 
 /// Fence data goes up in pieces of about this size, without waiting for the slowest branch.
@@ -26,6 +29,7 @@ pub(super) struct WorldRoute {
     /// The branches that have yet to confirm an `Order::Stop`.
     not_stopped: BTreeSet<Branch>,
     fence_data: BytesMut,
+    pub(super) collectives: Joiner,
     reported_uses_pmi: bool,
     reported_fence_entered: bool,
     credit: [Credit; 2],
@@ -43,6 +47,7 @@ impl WorldRoute {
             not_stopped: BTreeSet::new(),
             branches,
             fence_data: BytesMut::new(),
+            collectives: Joiner::default(),
             reported_uses_pmi: false,
             reported_fence_entered: false,
             credit: Default::default(),
@@ -55,11 +60,12 @@ impl WorldRoute {
         self.open.is_empty() && self.held.iter().all(VecDeque::is_empty)
     }
 
-    /// Passes an order on to `only`, or else to every open branch.
+    /// Passes an order on to `only`, or else to every open branch that it concerns.
     pub(super) fn handle_order(
         &mut self,
         only: Option<(HostId, Branch)>,
         order: Order,
+        branch_of: &HashMap<HostId, Branch>,
         actions: &mut VecDeque<Action>,
     ) {
         match order {
@@ -74,7 +80,7 @@ impl WorldRoute {
         let branches = match only {
             Some((_, branch)) if self.open.contains_key(&branch) => vec![branch],
             Some(_) => return,
-            None => self.open.keys().copied().collect(),
+            None => self.recipients(&order, branch_of),
         };
         let (world_id, to) = (self.world_id, only.map(|(host, _)| host));
         actions.push_back(Action::Down(
@@ -87,12 +93,54 @@ impl WorldRoute {
         ));
     }
 
+    fn recipients(&self, order: &Order, branch_of: &HashMap<HostId, Branch>) -> Vec<Branch> {
+        let open = self.open.keys().copied();
+        if let Order::Dynamic(order) = order
+            && let DynamicOrder::Answer { requests, .. } = &**order
+        {
+            let asking = requests.iter().filter_map(|(host, _)| branch_of.get(host));
+            let asking: BTreeSet<_> = asking.collect();
+            return open.filter(|branch| asking.contains(branch)).collect();
+        }
+        open.collect()
+    }
+
+    /// Sends up the entries of collectives that are held here, and holds no more.
+    pub(super) fn stop_joining(&mut self, actions: &mut VecDeque<Action>) {
+        let released = self.collectives.stop();
+        self.report_entries(released, actions);
+    }
+
+    fn report_entries(
+        &self,
+        released: Vec<(Collective, Vec<(HostId, Entry)>)>,
+        actions: &mut VecDeque<Action>,
+    ) {
+        for (collective, entries) in released {
+            if let Some(&(host, _)) = entries.first() {
+                let report = DynamicReport::Entered(collective, entries);
+                self.report(Report::Dynamic(host, Box::new(report)), actions);
+            }
+        }
+    }
+
     pub(super) fn handle_report(
         &mut self,
         from: Branch,
         report: Report,
+        branch_of: &HashMap<HostId, Branch>,
         actions: &mut VecDeque<Action>,
     ) {
+        let report = match report {
+            Report::Dynamic(host, report) => match *report {
+                DynamicReport::Entered(collective, entries) => {
+                    let released = self.collectives.enter(from, collective, entries, branch_of);
+                    return self.report_entries(released, actions);
+                }
+                report => Report::Dynamic(host, Box::new(report)),
+            },
+            report => report,
+        };
         let was_last = |set: &mut BTreeSet<Branch>| set.remove(&from) && set.is_empty();
         let pass_on = match &report {
             Report::Output { stream, .. } => {
@@ -116,9 +164,13 @@ impl WorldRoute {
             Report::Done => {
                 self.open.remove(&from);
                 for implied in Report::IMPLIED_BY_DONE {
-                    self.handle_report(from, implied, actions);
+                    self.handle_report(from, implied, branch_of, actions);
                 }
                 false
+            }
+            Report::Exited(..) => {
+                self.stop_joining(actions);
+                true
             }
             Report::UsesPmi => !std::mem::replace(&mut self.reported_uses_pmi, true),
             Report::FenceEntered => !std::mem::replace(&mut self.reported_fence_entered, true),

@@ -48,6 +48,16 @@ pub(super) struct Flags {
     /// Hold back the last K hosts, to replace those that are lost or fail the check before a restart
     #[arg(long, value_name = "K")]
     spare_hosts: Option<u32>,
+    /// With `ulfm`, let Open MPI 5's ranks go on when a rank dies or a host is lost
+    #[arg(long, value_name = "ulfm|no", value_parser = fault_tolerance, conflicts_with = "abort_on_failure")]
+    with_ft: Option<bool>,
+}
+
+fn fault_tolerance(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "ulfm" | "mpi" => Ok(true),
+        _ => values::boolean(text).map_err(|_| "expected ulfm or no"),
+    }
 }
 
 fn time_limit(text: &str) -> Result<Duration, &'static str> {
@@ -73,6 +83,7 @@ impl Flags {
         }
         job.restarts(self.restarts.unwrap_or(0))
             .spare_hosts(self.spare_hosts.unwrap_or(0));
+        job.fault_tolerant(self.with_ft == Some(true));
         let typed =
             (self.abort_on_failure || self.no_abort_on_failure).then_some(self.abort_on_failure);
         let as_flag = variables.flag_or(typed, &["PALS_ABORT_ON_FAILURE"], values::boolean)?;

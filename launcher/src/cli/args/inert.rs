@@ -71,9 +71,9 @@ const NOTICED: &[(&str, &str)] = &[
         "arch= configuration= continuous enable-recovery file= forward-signals= \
          gpu-support= ilp64 index-argv-by-rank initial-errhandler= max-restarts= \
          memory-alloc-kinds= nameserver= ompi-server= output-proctable print-all-exitcodes profile \
-         prot pset= report-child-jobs-separately report-pid= report-uri= runtime-options= \
+         prot report-child-jobs-separately report-pid= report-uri= runtime-options= \
          set-cwd-to-session-dir soft= spawn-timeout= tmpdir= \
-         with-ft= xml xml-file=",
+         xml xml-file=",
         "",
     ),
 ];

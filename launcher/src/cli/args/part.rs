@@ -67,6 +67,9 @@ pub(super) struct Flags {
     /// As --genvall, for this program
     #[arg(long, conflicts_with = "envnone")]
     envall: bool,
+    /// Put this program's ranks in a named process set, for Open MPI's sessions
+    #[arg(long, value_name = "NAME")]
+    pset: Option<String>,
     /// Read the programs from a file, one a line with its flags
     #[arg(long, visible_alias = "app", value_name = "FILE")]
     pub(super) configfile: Option<PathBuf>,
@@ -160,6 +163,11 @@ pub(super) fn job(
         let mut program = Program::new(&command[0]);
         program.args(&command[1..]);
         apply_shared_flags!(program, flags);
+        if let Some(name) =
+            (flags.pset.as_ref()).or(shared.iter().find_map(|part| part.flags.pset.as_ref()))
+        {
+            program.process_set(name);
+        }
         let default = if is_alone { &["PALS_NRANKS"][..] } else { &[] };
         if let Some(ranks) = variables.flag_or(flags.np.or(flags.c), default, values::count)? {
             program.ranks(ranks);

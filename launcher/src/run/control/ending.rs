@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rankrun_pmi::Collective;
 use rankrun_process::Status;
 use rankrun_tree::protocol::{Ending, HostId, Order, RankEnd, WaitFor};
 
@@ -48,10 +49,12 @@ impl Control {
             .for_each(|(_, world)| world.is_done = true);
     }
 
-    /// Fails the launch if a host of one of its open worlds is lost.
+    /// Fails the launch if a host of one of its open worlds is lost, unless it tolerates that.
     pub(crate) fn handle_host_change(&mut self, host: HostId, state: HostState, now: Duration) {
         let name = self.worlds.name_if_in_use(host);
-        if let Some(failure) = name.and_then(|name| state.failure(name)) {
+        if let Some(failure) = name.and_then(|name| state.failure(name))
+            && !self.tolerate_loss(host, &failure, now)
+        {
             match self.stage {
                 // The ranks on other hosts keep their grace period.
                 Stage::Terminating(..) => self.causes.add(failure, now),
@@ -61,7 +64,7 @@ impl Control {
     }
 
     pub(super) fn handle_exit(&mut self, number: u32, host: HostId, end: RankEnd, now: Duration) {
-        let world = &mut self.worlds[number];
+        let world = &self.worlds[number];
         let RankEnd {
             rank,
             status,
@@ -76,7 +79,8 @@ impl Control {
             phase,
             usage,
         };
-        if self.stage == Stage::Running {
+        if self.stage == Stage::Running && !self.tolerate_exit(&exit) {
+            let world = &mut self.worlds[number];
             let has_others = world.spec.world.size > 1 || number > 0;
             match (
                 world.wireup.judge(&exit, self.rules.abort_on_failure),
@@ -108,6 +112,20 @@ impl Control {
             self.causes.escalate(exit.failure(false), now);
             self.kill(Ending::KILL);
         }
+    }
+
+    /// Ends the launch if ranks wait in one of these PMI `barriers` for a rank that has exited.
+    pub(crate) fn check_barriers<'a>(
+        &mut self,
+        mut barriers: impl Iterator<Item = &'a Collective>,
+        now: Duration,
+    ) {
+        let missed = barriers.find_map(|barrier| {
+            self.exits
+                .iter()
+                .find(|exit| barrier.includes(exit.world, exit.rank))
+        });
+        self.fail_for_missing_rank(missed.cloned(), now);
     }
 
     /// The ranks get `signal` after `delay`, and then their grace period.
@@ -149,6 +167,7 @@ impl Control {
         }
         let (wait_for, spare_daemons) = match self.stage {
             Stage::Running => {
+                self.fail_without_survivors(now);
                 self.stage = Stage::Finishing(now.saturating_add(self.rules.grace));
                 (WaitFor::Leftovers, self.causes.is_empty())
             }

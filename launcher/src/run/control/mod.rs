@@ -10,6 +10,7 @@ mod ending;
 mod idle;
 mod signals;
 mod stacks;
+mod tolerance;
 mod watch;
 mod wireup;
 mod worlds;
@@ -18,9 +19,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankrun_tree::protocol::dynamic::FailedRanks;
 use rankrun_tree::protocol::{Ending, FailureHint, FencePiece, HostId, Order, Report, WorldSpec};
 
 pub(crate) use self::signals::Recipient;
+use self::tolerance::Tolerated;
 use self::watch::Watch;
 pub use self::wireup::MAX_FENCE_BYTES;
 pub(crate) use self::worlds::Worlds;
@@ -53,6 +56,8 @@ pub(crate) enum ControlAction {
     },
     /// Pass an event to the launch's owner.
     Event(Event),
+    /// The launch goes on without these ranks, so the others must be told.
+    RanksFailed(FailedRanks),
     /// Every rank has obeyed [`Control::stop`].
     Stopped,
 }
@@ -78,6 +83,7 @@ pub(crate) struct Control {
     stage: Stage,
     was_told_to_end: bool,
     causes: FailureLog,
+    tolerated: Tolerated,
     exits: Vec<RankExit>,
     /// The hosts on which leftover processes had to be killed, and those processes' names.
     leftover_hosts: Vec<String>,
@@ -102,6 +108,7 @@ impl Control {
             stage: Stage::Running,
             was_told_to_end: false,
             causes: FailureLog::default(),
+            tolerated: Tolerated::default(),
             exits: Vec::new(),
             leftover_hosts: Vec::new(),
             leftover_names: Vec::new(),

@@ -227,6 +227,10 @@ impl Watch {
             Report::FenceEntered if !std::mem::replace(&mut watched.is_in_fence, true) => {
                 watched.stall_due = self.stall_after.map(|after| now.saturating_add(after));
             }
+            // MPICH 5 starts up in a group barrier, so its first fence is that of `MPI_Finalize`.
+            Report::Dynamic(_, report) if report.is_group_barrier() => {
+                watched.fences_done = watched.fences_done.max(1);
+            }
             Report::Fence(piece) if piece.last => {
                 watched.fences_done = watched.fences_done.saturating_add(1);
                 (watched.is_in_fence, watched.stall_due) = (false, None);

@@ -15,7 +15,7 @@ pub const MAX_FENCE_BYTES: usize = 1 << 30;
 pub(super) struct Wireup {
     is_spawned: bool,
     pub(super) uses_pmi: bool,
-    uses_pmix: bool,
+    pub(super) uses_pmix: bool,
     /// For each protocol, a rank whose first init used it.
     first_clients: [Option<u32>; 2],
     /// Whether some rank is in the next fence.

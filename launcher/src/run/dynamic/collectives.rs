@@ -1,93 +1,186 @@
-//! PMIx collectives among any ranks of any worlds.
+//! Collectives among any ranks of any worlds: PMIx's, and PMI's group barriers.
 //!
-//! Each host sends one request for all its members. A host may enter the same collective again
+//! Each host sends one entry for all its members. A host may enter the same collective again
 //! before another has entered at all, so rounds queue up and complete in order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
 
-use rankrun_pmi::{Answer, Contribution, Member, Operation};
+use rankrun_pmi::{Answer, Collective, Contribution, Member};
 use rankrun_tree::protocol::HostId;
+use rankrun_tree::protocol::codec::MAX_FRAME;
 
 use super::Requester;
 
-type Key = (Operation, Vec<Member>);
+/// The most data in one round. The result travels as one message.
+const MAX_BYTES: usize = MAX_FRAME / 2;
+
+/// One answer, and all who get it.
+pub(super) type Results = Vec<(Vec<Requester>, Answer)>;
 
 #[derive(Debug, Default)]
 pub(super) struct Collectives {
-    open: HashMap<Key, Collective>,
+    open: HashMap<Collective, OpenCollective>,
     finished: u32,
 }
 
 #[derive(Debug)]
-struct Collective {
+struct OpenCollective {
+    /// The hosts that have a member which has not failed.
     hosts: BTreeSet<HostId>,
     /// The hosts that have entered, each with at least one round.
-    entered: BTreeMap<HostId, VecDeque<(Requester, Contribution)>>,
+    entered: BTreeMap<HostId, VecDeque<Participant>>,
+}
+
+/// One host in one round.
+#[derive(Debug)]
+pub(super) struct Participant {
+    pub(super) requester: Requester,
+    pub(super) contribution: Contribution,
+    pub(super) deadline: Option<Duration>,
 }
 
 impl Collectives {
     /// Returns the answers that are due now. `hosts` finds where the members run.
     pub(super) fn enter(
         &mut self,
-        requester: Requester,
-        key: Key,
-        contribution: Contribution,
+        collective: Collective,
+        participants: Vec<Participant>,
         hosts: impl FnOnce(&[Member]) -> Option<BTreeSet<HostId>>,
-    ) -> Vec<(Requester, Answer)> {
+    ) -> Results {
         let fresh = || {
-            Some(Collective {
-                hosts: hosts(&key.1)?,
+            Some(OpenCollective {
+                hosts: hosts(&collective.members)?,
                 entered: BTreeMap::new(),
             })
         };
-        let Some(mut collective) = self.open.remove(&key).or_else(fresh) else {
-            return vec![(requester, Answer::NotFound)];
+        let Some(mut open) = self.open.remove(&collective).or_else(fresh) else {
+            return vec![(requesters(participants), Answer::NotFound)];
         };
-        let answers = if collective.hosts.contains(&requester.host) {
-            let rounds = collective.entered.entry(requester.host).or_default();
-            rounds.push_back((requester, contribution));
-            self.finish_round(&mut collective)
-        } else {
-            vec![(
-                requester,
-                Answer::Failed("no member runs on this host".into()),
-            )]
-        };
-        if !collective.entered.is_empty() {
-            self.open.insert(key, collective);
+        let mut results = Results::new();
+        for participant in participants {
+            let host = participant.requester.host;
+            if open.hosts.contains(&host) {
+                open.entered.entry(host).or_default().push_back(participant);
+            } else {
+                let refusal = Answer::Failed("no member runs on this host".into());
+                results.push((vec![participant.requester], refusal));
+            }
         }
-        answers
+        results.extend(self.finish_rounds(collective, open));
+        results
     }
 
-    fn finish_round(&mut self, collective: &mut Collective) -> Vec<(Requester, Answer)> {
-        if collective.entered.len() < collective.hosts.len() {
-            return Vec::new();
-        }
-        let (mut requesters, mut all) = (Vec::new(), Contribution::default());
-        collective.entered.retain(|_, rounds| {
-            if let Some((requester, contribution)) = rounds.pop_front() {
-                requesters.push(requester);
-                all.blobs.extend(contribution.blobs);
-                all.group_info.extend(contribution.group_info);
+    /// Completes the rounds that all hosts have entered, and keeps the collective if any is left.
+    fn finish_rounds(&mut self, collective: Collective, mut open: OpenCollective) -> Results {
+        let mut results = Results::new();
+        while !open.entered.is_empty() && open.entered.len() == open.hosts.len() {
+            let (mut round, mut all) = (open.take_round(), Contribution::default());
+            for Participant { contribution, .. } in &mut round {
+                all.blobs.append(&mut contribution.blobs);
+                all.group_info.append(&mut contribution.group_info);
             }
-            !rounds.is_empty()
+            // Open MPI keeps the lowest contexts for its built-in communicators, so count downwards.
+            let context = u32::MAX - self.finished;
+            self.finished = self.finished.wrapping_add(1);
+            let answer = match all.size() <= MAX_BYTES {
+                true => Answer::Collective { all, context },
+                false => Answer::Failed(format!(
+                    "the ranks put more than the limit of {} MiB",
+                    MAX_BYTES >> 20
+                )),
+            };
+            results.push((requesters(round), answer));
+        }
+        if !open.entered.is_empty() {
+            self.open.insert(collective, open);
+        }
+        results
+    }
+
+    /// Ranks have failed, so the collectives stop waiting for hosts that have no member left.
+    pub(super) fn handle_failure(
+        &mut self,
+        hosts: impl Fn(&[Member]) -> Option<BTreeSet<HostId>>,
+    ) -> Results {
+        let mut results = Results::new();
+        for (collective, mut open) in std::mem::take(&mut self.open) {
+            open.hosts = hosts(&collective.members).unwrap_or_default();
+            let mut gone = Vec::new();
+            open.entered.retain(|host, rounds| {
+                let is_left = open.hosts.contains(host);
+                if !is_left {
+                    gone.extend(rounds.drain(..));
+                }
+                is_left
+            });
+            results.push((requesters(gone), Answer::NotFound));
+            results.extend(self.finish_rounds(collective, open));
+        }
+        results
+    }
+
+    pub(super) fn deadline(&self) -> Option<Duration> {
+        self.open
+            .values()
+            .filter_map(OpenCollective::deadline)
+            .min()
+    }
+
+    /// Ends the rounds in which some host's time is up, and returns all who waited in them.
+    pub(super) fn expire(&mut self, now: Duration) -> Vec<Requester> {
+        let mut expired = Vec::new();
+        self.open.retain(|_, open| {
+            while open.deadline().is_some_and(|deadline| deadline <= now) {
+                expired.extend(open.take_round());
+            }
+            !open.entered.is_empty()
         });
-        // Open MPI keeps the lowest contexts for its built-in communicators, so count downwards.
-        let context = u32::MAX - self.finished;
-        self.finished = self.finished.wrapping_add(1);
-        let answer = Answer::Collective { all, context };
-        requesters
-            .into_iter()
-            .map(|requester| (requester, answer.clone()))
-            .collect()
+        requesters(expired)
     }
 
     /// Drops the collectives that have a member in `world`, and returns who waited in them.
-    pub(super) fn abandon(&mut self, world: u32) -> impl Iterator<Item = Requester> {
-        let abandoned = self
-            .open
-            .extract_if(move |(_, members), _| members.iter().any(|member| member.world == world));
-        let rounds = abandoned.flat_map(|(_, collective)| collective.entered.into_values());
-        rounds.flatten().map(|(requester, _)| requester)
+    pub(super) fn abandon(&mut self, world: u32) -> Vec<Requester> {
+        let abandoned = (self.open).extract_if(|collective, _| {
+            collective
+                .members
+                .iter()
+                .any(|member| member.world == world)
+        });
+        requesters(
+            abandoned
+                .flat_map(|(_, open)| open.entered.into_values())
+                .flatten(),
+        )
     }
+
+    /// The PMI group barriers in which some host waits.
+    pub(super) fn barriers(&self) -> impl Iterator<Item = &Collective> {
+        (self.open.keys()).filter(|collective| collective.is_group_barrier())
+    }
+}
+
+impl OpenCollective {
+    /// The earliest deadline in the oldest round.
+    fn deadline(&self) -> Option<Duration> {
+        (self.entered.values())
+            .filter_map(|rounds| rounds.front()?.deadline)
+            .min()
+    }
+
+    fn take_round(&mut self) -> Vec<Participant> {
+        let mut round = Vec::new();
+        self.entered.retain(|_, rounds| {
+            round.extend(rounds.pop_front());
+            !rounds.is_empty()
+        });
+        round
+    }
+}
+
+fn requesters(participants: impl IntoIterator<Item = Participant>) -> Vec<Requester> {
+    participants
+        .into_iter()
+        .map(|participant| participant.requester)
+        .collect()
 }

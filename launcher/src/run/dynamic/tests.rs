@@ -29,56 +29,83 @@ fn entry(key: &str, value: &str, rank: u32) -> Published {
 }
 
 /// Enters a fence of two worlds on hosts 0 and 1, bringing `id` as the data.
-fn enter(collectives: &mut Collectives, host: HostId, id: u8) -> Vec<(Requester, Answer)> {
-    let members = [0, 1].map(|world| Member { world, rank: None });
-    let contribution = Contribution {
-        blobs: vec![Bytes::from(vec![id])],
-        group_info: Vec::new(),
+fn enter(
+    collectives: &mut Collectives,
+    host: HostId,
+    id: u8,
+    deadline: Option<Duration>,
+) -> Results {
+    let collective = Collective {
+        operation: Operation::Fence,
+        members: [0, 1].map(|world| Member { world, rank: None }).into(),
     };
-    let hosts = |_: &[Member]| Some(BTreeSet::from([0, 1]));
-    collectives.enter(
-        requester(host, id.into()),
-        (Operation::Fence, members.into()),
-        contribution,
-        hosts,
-    )
+    let participant = Participant {
+        requester: requester(host, id.into()),
+        contribution: Contribution {
+            blobs: vec![Bytes::from(vec![id])],
+            group_info: Vec::new(),
+        },
+        deadline,
+    };
+    collectives.enter(collective, vec![participant], |_| {
+        Some(BTreeSet::from([0, 1]))
+    })
 }
 
 #[test]
 fn rounds_of_one_collective_end_in_order_each_with_a_context_of_its_own() {
     let mut collectives = Collectives::default();
-    assert!(enter(&mut collectives, 0, 1).is_empty());
-    assert!(enter(&mut collectives, 0, 2).is_empty());
+    assert!(enter(&mut collectives, 0, 1, None).is_empty());
+    assert!(enter(&mut collectives, 0, 2, None).is_empty());
     let mut contexts = BTreeSet::new();
     for (early, late) in [(1, 3), (2, 4)] {
-        let answers = enter(&mut collectives, 1, late);
-        let [(first, Answer::Collective { all, context }), (second, same)] = &answers[..] else {
-            panic!("expected two results, got {answers:?}");
+        let results = enter(&mut collectives, 1, late, None);
+        let [(requesters, Answer::Collective { all, context })] = &results[..] else {
+            panic!("expected one result, got {results:?}");
         };
         assert_eq!(
-            [first, second],
-            [&requester(0, early.into()), &requester(1, late.into())]
+            *requesters,
+            [requester(0, early.into()), requester(1, late.into())]
         );
         assert_eq!(all.blobs.concat(), [early, late]);
-        assert_eq!(*same, answers[0].1);
         assert!(contexts.insert(*context));
     }
-    assert_eq!(collectives.abandon(0).count(), 0);
+    assert_eq!(collectives.abandon(0), []);
+}
+
+#[test]
+fn a_round_that_has_timed_out_does_not_count_towards_the_next() {
+    let (mut collectives, second) = (Collectives::default(), Duration::from_secs(1));
+    enter(&mut collectives, 0, 1, Some(2 * second));
+    assert_eq!(collectives.expire(second), []);
+    assert_eq!(collectives.expire(2 * second), [requester(0, 1)]);
+    assert_eq!(collectives.deadline(), None);
+    assert!(enter(&mut collectives, 1, 2, None).is_empty());
+}
+
+#[test]
+fn a_collective_completes_when_the_last_host_that_it_waits_for_fails() {
+    let mut collectives = Collectives::default();
+    enter(&mut collectives, 0, 1, None);
+    let results = collectives.handle_failure(|_| Some(BTreeSet::from([0])));
+    assert!(
+        matches!(results.last(), Some((all, Answer::Collective { .. })) if *all == [requester(0, 1)])
+    );
 }
 
 #[test]
 fn a_collective_fails_when_a_members_world_ends() {
     let mut broker = RequestBroker::default();
-    enter(&mut broker.collectives, 0, 7);
+    enter(&mut broker.collectives, 0, 7, None);
     broker.handle_world_end(1, &Worlds::default());
     let answer = DynamicOrder::Answer {
-        tag: RequestTag::pmix(7),
+        requests: vec![(0, RequestTag::pmix(7))],
         answer: Answer::NotFound,
         layouts: Vec::new(),
     };
     assert_eq!(
         broker.poll_order(),
-        Some((0, 0, Order::Dynamic(Box::new(answer))))
+        Some((0, None, Order::Dynamic(Box::new(answer))))
     );
 }
 

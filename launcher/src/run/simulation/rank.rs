@@ -104,7 +104,11 @@ impl ScriptedRank {
                 Step::Cancel => cluster.controller.wait().cancel(),
                 Step::End(status) => return status,
                 Step::Hang => break,
-                Step::Put | Step::Get(_) | Step::Abort(_) | Step::FailToStart => {}
+                Step::EvenBarrier(_)
+                | Step::Put
+                | Step::Get(_)
+                | Step::Abort(_)
+                | Step::FailToStart => {}
             }
         }
         pending().await

@@ -12,6 +12,8 @@ pub(super) enum Step {
     Init,
     Put,
     Fence,
+    /// A group barrier of the even ranks below this number.
+    EvenBarrier(u32),
     /// Panics unless it gets what that rank put.
     Get(u32),
     Finalize,
@@ -41,6 +43,13 @@ impl Step {
                 (put, "rc=0".into())
             }
             Self::Fence => ("barrier_in".into(), "barrier_out".into()),
+            Self::EvenBarrier(size) => {
+                let ranks: Vec<_> = (0..size).step_by(2).map(|rank| rank.to_string()).collect();
+                (
+                    format!("barrier_in group={}:1", ranks.join(",")),
+                    "tag=1".into(),
+                )
+            }
             Self::Get(other) => (format!("get kvsname={world} key=k{other}"), value(other)),
             Self::Finalize => ("finalize".into(), "finalize_ack".into()),
             Self::Abort(code) => (format!("abort exitcode={code}"), String::new()),

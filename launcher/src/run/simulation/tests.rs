@@ -345,6 +345,36 @@ fn the_root_sends_the_data_once_for_each_child_and_not_for_each_host() {
 }
 
 #[test]
+fn the_root_sends_the_result_of_a_collective_of_some_ranks_once_for_each_child() {
+    let (hosts, fan_out, size) = (120, 4, 240);
+    let script = |rank| match rank % 2 {
+        0 => vec![
+            Step::Init,
+            Step::Put,
+            Step::EvenBarrier(size),
+            Step::Get((rank + size / 2) % size),
+            Step::Finalize,
+            SUCCESS,
+        ],
+        _ => vec![SUCCESS],
+    };
+    let simulation = Simulation {
+        bootstrap: Bootstrap::Ssh,
+        model: CLUSTER,
+        seed: 0,
+        hosts,
+        fan_out,
+        cyclic: false,
+        time_limit: Duration::from_secs(600),
+        scripts: (0..size).map(script).collect(),
+    };
+    let record = simulation.run();
+    assert_eq!(record.outcome.failures, []);
+    let (sent, data) = (record.root_bytes_sent, hosts as usize * VALUE_SIZE);
+    assert!((4 * data..6 * data).contains(&sent), "{sent} bytes");
+}
+
+#[test]
 fn launch_time_grows_with_the_depth_of_the_tree() {
     // Full trees of fan-out 4, one to four levels deep.
     let times =

@@ -1,19 +1,21 @@
 //! Translates libpmix's upcalls into [`LauncherRequest`]s, and the launcher's [`Answer`]s into results.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use rankrun_pmi::{
     Answer, Contribution, Info, LauncherRequest, Member, Published, Spawn, SpawnProgram, Value,
 };
 
 use super::binding::abi::*;
-use super::binding::scalar_value;
 use super::binding::{CallResults, ProcName, SpawnApp};
+use super::binding::{scalar_value, unsigned};
 use crate::pmix::split_assignment;
 use rankrun_tree::protocol::Variables;
 use rankrun_tree::protocol::pmix::Secret;
 
 /// PMIx's keys for a spawn, and the `MPI_Info` keys that they came from.
-const SPAWN_KEYS: [(&str, &str); 7] = [
+pub(super) const SPAWN_KEYS: [(&str, &str); 7] = [
     (PMIX_HOST, "host"),
     (PMIX_ADD_HOST, "host"),
     (PMIX_HOSTFILE, "hostfile"),
@@ -43,9 +45,15 @@ pub(super) fn name(secret: Secret, member: Member) -> ProcName {
     (secret.namespace(member.world), rank)
 }
 
-fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
+pub(super) fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
     let (_, value) = infos.iter().find(|(name, _)| name == key)?;
     Some(value)
+}
+
+/// The `PMIX_TIMEOUT` among `infos`, in which 0 means none.
+pub(super) fn timeout(infos: &[Info]) -> Option<Duration> {
+    let seconds = unsigned(find(infos, PMIX_TIMEOUT)?)?;
+    (seconds > 0).then(|| Duration::from_secs(seconds))
 }
 
 /// libpmix 4 and 5 pack all that a group's members bring into one blob; 6 passes it as values.
@@ -142,7 +150,8 @@ pub(super) fn results(
         Answer::NotFound => return (PMIX_ERR_NOT_FOUND, results),
         Answer::Duplicate => return (PMIX_ERR_DUPLICATE_KEY, results),
         Answer::Failed(_) => return (PMIX_ERROR, results),
-        Answer::Done => {}
+        Answer::TimedOut => return (PMIX_ERR_TIMEOUT, results),
+        Answer::Done | Answer::Worlds(_) => {}
         Answer::Data(data) => results.data = data.into(),
         Answer::Spawned { world, .. } => results.namespace = secret.namespace(world),
         Answer::Found(entries) => {

@@ -12,12 +12,12 @@ use super::binding::{Library, Locality, ProcName};
 use super::calls;
 use crate::pmix::channel::{Application, LocalLayout};
 use rankrun_pmi::{Info, Value};
-use rankrun_tree::protocol::pmix::{Layout, Secret};
+use rankrun_tree::protocol::pmix::{Layout, PmixSettings};
 
 /// The server's own namespace, which ranks find in its address.
 pub(in crate::pmix) const SERVER_NAME: &str = "rankrun";
 
-fn text(key: &str, text: impl AsRef<[u8]>) -> Info {
+pub(super) fn text(key: &str, text: impl AsRef<[u8]>) -> Info {
     (key.into(), Value::Text(text.as_ref().into()))
 }
 
@@ -29,7 +29,7 @@ fn flag(key: &str) -> Info {
     (key.into(), scalar_value(PMIX_BOOL, &[1]))
 }
 
-fn number(key: &str, kind: u16, number: u32) -> Info {
+pub(super) fn number(key: &str, kind: u16, number: u32) -> Info {
     let value = match kind {
         PMIX_UINT16 => scalar_value(kind, &(number as u16).to_ne_bytes()),
         _ => scalar_value(kind, &number.to_ne_bytes()),
@@ -37,7 +37,7 @@ fn number(key: &str, kind: u16, number: u32) -> Info {
     (key.into(), value)
 }
 
-fn joined<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+pub(super) fn joined<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     items.join(separator)
 }
@@ -112,10 +112,11 @@ fn bindings(local: &LocalWorld<'_>) -> Vec<Vec<Info>> {
 /// A world's attributes, and the list of its ranks that run on this host.
 pub(super) fn world(
     layout: &Layout,
-    secret: Secret,
+    settings: &PmixSettings,
     hostname: &str,
     local: Option<LocalWorld<'_>>,
 ) -> (Vec<Info>, Vec<u32>) {
+    let secret = settings.secret;
     let namespace = &secret.namespace(layout.world);
     let parent = layout.parent.map(|parent| calls::name(secret, parent));
     let parent = parent.map(|(name, rank)| (PMIX_PARENT_ID.into(), Value::Process(name, rank)));
@@ -200,6 +201,9 @@ pub(super) fn world(
             number(PMIX_APP_SIZE, PMIX_UINT32, size),
             number(PMIX_APPLDR, PMIX_PROC_RANK, first),
         ];
+        let mut sets = settings.process_sets.iter();
+        let set = sets.find(|set| layout.world == 0 && set.includes(first));
+        program.extend(set.map(|set| text(PMIX_PSET_NAME, &set.name)));
         if let Some(Application { command, directory }) = local
             .as_ref()
             .and_then(|local| local.applications.get(appnum as usize))

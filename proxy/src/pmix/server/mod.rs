@@ -8,8 +8,10 @@ mod binding;
 mod calls;
 mod error;
 mod facts;
+mod queries;
+mod requests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -23,16 +25,20 @@ use nix::sys::signalfd::SignalFd;
 
 use super::channel::{Application, FromServer, LocalLayout, ServerEvent, ToServer};
 use super::directories::{Directories, make_private};
-use binding::abi::{PMIX_ERR_BAD_PARAM, PmixStatus};
-use binding::{Call, CallResults, Completion, Library, ProcName, Upcall};
+use binding::abi::{
+    PMIX_ERR_PROC_ABORTED_BY_SIG, PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_EVENT_AFFECTED_PROC,
+    PMIX_RANGE_LOCAL,
+};
+use binding::{Library, Upcall};
 use error::{LoadError, ServerError};
 pub(super) use facts::SERVER_NAME;
-use rankrun_pmi::{LauncherRequest, Member, Operation};
+use rankrun_pmi::Value;
 use rankrun_tree::link::Link;
 use rankrun_tree::protocol::codec;
 use rankrun_tree::protocol::codec::Frame;
-use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, RequestTag};
-use rankrun_tree::protocol::pmix::{Layout, Secret};
+use rankrun_tree::protocol::dynamic::{DynamicReport, RankNotice};
+use rankrun_tree::protocol::pmix::{Layout, PmixSettings, Secret};
+use requests::PendingCall;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 /// The server process's `main`. Its arguments are the root of its [`Directories`], which it removes
@@ -82,7 +88,7 @@ async fn run_server(
     proxy: &UnboundedSender<Frame>,
     directories: &Directories,
 ) -> Result<(), ServerError> {
-    let Some(ToServer::Start(secret)) = orders.recv().await else {
+    let Some(ToServer::Start(launch)) = orders.recv().await else {
         return Ok(());
     };
     let hostname = rankrun_tree::host_names::own_name();
@@ -93,7 +99,9 @@ async fn run_server(
 
     let mut server = PmixServer {
         library,
-        secret,
+        secret: launch.secret,
+        launch,
+        delivered_events: HashSet::new(),
         hostname,
         directory: &directories.temporary,
         proxy,
@@ -138,6 +146,10 @@ fn load(libraries: impl Iterator<Item = PathBuf>) -> Result<Library, LoadError> 
 struct PmixServer<'a> {
     library: Library,
     secret: Secret,
+    /// The settings that all worlds of the launch share.
+    launch: PmixSettings,
+    /// The serial numbers of the events that ranks here have been told of.
+    delivered_events: HashSet<u64>,
     hostname: String,
     directory: &'a Path,
     proxy: &'a UnboundedSender<Frame>,
@@ -150,18 +162,6 @@ struct PmixServer<'a> {
     next_id: u64,
 }
 
-/// An upcall that waits for its answer.
-struct PendingCall {
-    completion: Completion,
-    /// The local world through which the request was sent.
-    world: u32,
-    /// The target of a fetch. libpmix does not say which rank wants it, so the fetch is sent again
-    /// through another world if `world` closes.
-    fetch: Option<Member>,
-    /// The members of a group.
-    members: Vec<ProcName>,
-}
-
 impl PmixServer<'_> {
     fn handle_order(&mut self, order: ToServer) -> Result<(), ServerError> {
         match order {
@@ -170,29 +170,48 @@ impl PmixServer<'_> {
                 self.open(&layout, &local_layout, &applications)?
             }
             ToServer::Close(world) => self.close(world),
-            ToServer::Launcher(DynamicOrder::Answer {
-                tag,
-                answer,
-                layouts,
-            }) => {
+            ToServer::Answer(id, answer, layouts) => {
                 for layout in &layouts {
                     if self.known_worlds.insert(layout.world) {
                         let namespace = self.secret.namespace(layout.world);
-                        let (facts, _) = facts::world(layout, self.secret, &self.hostname, None);
+                        let (facts, _) = facts::world(layout, &self.launch, &self.hostname, None);
                         self.library.register(&namespace, &[], &facts)?;
                     }
                 }
-                if let Some(pending) = self.pending.remove(&tag.id.0) {
-                    let (status, results) = calls::results(self.secret, answer, pending.members);
-                    pending.completion.complete(status, results);
+                self.complete(id, answer);
+            }
+            ToServer::Notify(serial, event) => {
+                if self.delivered_events.insert(serial) {
+                    self.notify(event)?;
                 }
             }
-            ToServer::Launcher(DynamicOrder::Fetch { ticket, member }) => {
+            ToServer::Fetch(ticket, member) => {
                 let (namespace, rank) = calls::name(self.secret, member);
                 self.library.fetch(&namespace, rank, ticket)?;
             }
         }
         Ok(())
+    }
+
+    fn notify(&self, event: RankNotice) -> Result<(), ServerError> {
+        match event {
+            RankNotice::Raised(_, event) => {
+                let source = calls::name(self.secret, event.source);
+                (self.library).notify(event.code, &source, event.range, &event.infos)
+            }
+            RankNotice::Failed(failed) => {
+                let code = match failed.by_signal {
+                    true => PMIX_ERR_PROC_ABORTED_BY_SIG,
+                    false => PMIX_ERR_PROC_TERM_WO_SYNC,
+                };
+                // Open MPI reads only one rank from an event.
+                failed.ranks.into_iter().try_for_each(|rank| {
+                    let rank = Value::Process(self.secret.namespace(failed.world), rank);
+                    let infos = [(PMIX_EVENT_AFFECTED_PROC.into(), rank)];
+                    (self.library).notify(code, &(SERVER_NAME.into(), 0), PMIX_RANGE_LOCAL, &infos)
+                })
+            }
+        }
     }
 
     fn open(
@@ -217,11 +236,19 @@ impl PmixServer<'_> {
             first_node_rank: self.node_ranks,
             library: &self.library,
         };
-        let (facts, ranks) = facts::world(layout, self.secret, &self.hostname, Some(local));
+        let (facts, ranks) = facts::world(layout, &self.launch, &self.hostname, Some(local));
         for &rank in &ranks {
             make_private(&facts::rank_directory(&directory, rank))?;
         }
         self.library.register(&namespace, &ranks, &facts)?;
+        for set in self
+            .launch
+            .process_sets
+            .iter()
+            .filter(|_| layout.world == 0)
+        {
+            (self.library).define_process_set(&set.name, &queries::members(set, self.secret))?;
+        }
         self.node_ranks = self.node_ranks.wrapping_add(ranks.len() as u32);
         self.known_worlds.insert(layout.world);
         self.local_worlds.insert(layout.world, ranks);
@@ -238,9 +265,8 @@ impl PmixServer<'_> {
 
         let unanswered = self.pending.extract_if(|_, pending| pending.world == world);
         for (_, pending) in unanswered.collect::<Vec<_>>() {
-            if let Some(member) = pending.fetch {
-                let target = calls::name(self.secret, member);
-                self.handle_upcall(Upcall::Waiting(Call::Fetch(target), pending.completion));
+            if let Some(call) = pending.repeat {
+                self.handle_call(call, pending.completion);
             }
         }
     }
@@ -260,124 +286,8 @@ impl PmixServer<'_> {
                     );
                 }
             }
-            Upcall::Waiting(call, completion) => {
-                self.next_id += 1;
-                let (fetch, members) = match &call {
-                    Call::Fetch(target) => (calls::member(self.secret, target).ok(), Vec::new()),
-                    Call::Collective(Operation::Construct(_), names, ..) => (None, names.clone()),
-                    _ => (None, Vec::new()),
-                };
-                match self.translate(self.next_id, call) {
-                    Err(status) => completion.complete(status, CallResults::default()),
-                    Ok((world, event)) => {
-                        let pending = PendingCall {
-                            completion,
-                            world,
-                            fetch,
-                            members,
-                        };
-                        self.pending.insert(self.next_id, pending);
-                        self.send_event(world, event);
-                    }
-                }
-            }
+            Upcall::Waiting(call, completion) => self.handle_call(call, completion),
         }
-    }
-
-    /// Translates an upcall into an event, and picks the local world that gets it.
-    fn translate(&self, id: u64, call: Call) -> Result<(u32, ServerEvent), PmixStatus> {
-        let member = |name: &ProcName| calls::member(self.secret, name);
-        let mut mentioned = Vec::new();
-        let host = |world| Member { world, rank: None };
-        let (sender, request) = match call {
-            Call::Finalize(client) => {
-                return Ok((
-                    member(&client)?.world,
-                    ServerEvent::Finalize { id, rank: client.1 },
-                ));
-            }
-            // This is never answered: the rank waits until the job is ended, with its code.
-            Call::Abort(client, code, message) => {
-                // Open MPI 4 sends this placeholder with every abort.
-                let message = message.filter(|text| text != b"N/A");
-                let message = message.and_then(|text| rankrun_pmi::printable(&text));
-                return Ok((
-                    member(&client)?.world,
-                    ServerEvent::Abort {
-                        rank: client.1,
-                        code,
-                        message,
-                    },
-                ));
-            }
-            Call::Log(client, entries) => {
-                let text = calls::message(entries)?;
-                return Ok((
-                    member(&client)?.world,
-                    ServerEvent::Message {
-                        id,
-                        rank: client.1,
-                        text,
-                    },
-                ));
-            }
-            Call::Collective(operation, names, infos, data) => {
-                let mut members = names.iter().map(member).collect::<Result<Vec<_>, _>>()?;
-                members.sort_unstable();
-                members.dedup();
-                if let (Operation::Fence, &[Member { world, rank: None }]) =
-                    (&operation, &members[..])
-                {
-                    return Ok((world, ServerEvent::Fence { id, data }));
-                }
-                let local = members.iter().find(|member| self.is_local(member));
-                let world = local.ok_or(PMIX_ERR_BAD_PARAM)?.world;
-                mentioned.extend(members.iter().map(|member| member.world));
-                let contribution = calls::contribution(infos, data);
-                (
-                    host(world),
-                    LauncherRequest::Collective {
-                        operation,
-                        members,
-                        contribution,
-                    },
-                )
-            }
-            Call::Fetch(target) => {
-                let target = member(&target)?;
-                mentioned.push(target.world);
-                (
-                    host(self.oldest_world().ok_or(PMIX_ERR_BAD_PARAM)?),
-                    LauncherRequest::Fetch(target),
-                )
-            }
-            Call::Publish(client, infos) => (member(&client)?, calls::publish(infos)?),
-            Call::Lookup(client, keys, infos) => (member(&client)?, calls::lookup(keys, &infos)),
-            Call::Unpublish(client, keys) => {
-                (member(&client)?, LauncherRequest::Unpublish { keys })
-            }
-            Call::Spawn(client, infos, programs) => {
-                (member(&client)?, calls::spawn(&infos, programs))
-            }
-        };
-        mentioned.dedup();
-        mentioned.retain(|world| !self.known_worlds.contains(world));
-        let upward = DynamicReport::Request {
-            tag: RequestTag::pmix(id),
-            rank: sender.rank,
-            request,
-            unknown_worlds: mentioned,
-        };
-        Ok((sender.world, ServerEvent::Launcher(upward)))
-    }
-
-    fn is_local(&self, member: &Member) -> bool {
-        let ranks = self.local_worlds.get(&member.world);
-        ranks.is_some_and(|ranks| {
-            member
-                .rank
-                .is_none_or(|rank| ranks.binary_search(&rank).is_ok())
-        })
     }
 
     fn oldest_world(&self) -> Option<u32> {

@@ -16,14 +16,21 @@ macro_rules! constants {
 constants! {
     PMIX_SUCCESS: PmixStatus = 0;
     PMIX_ERROR: PmixStatus = -1;
+    PMIX_ERR_TIMEOUT: PmixStatus = -24;
     PMIX_ERR_BAD_PARAM: PmixStatus = -27;
     PMIX_ERR_NOT_FOUND: PmixStatus = -46;
     PMIX_ERR_NOT_SUPPORTED: PmixStatus = -47;
+    PMIX_ERR_PARTIAL_SUCCESS: PmixStatus = -52;
     PMIX_ERR_DUPLICATE_KEY: PmixStatus = -53;
     PMIX_OPERATION_SUCCEEDED: PmixStatus = -157;
+    PMIX_ERR_PROC_TERM_WO_SYNC: PmixStatus = -200;
+    PMIX_ERR_PROC_ABORTED_BY_SIG: PmixStatus = -402;
 
     PMIX_RANK_WILDCARD: u32 = u32::MAX - 1;
     PMIX_PERSIST_FIRST_READ: u8 = 1;
+    PMIX_RANGE_RM: u8 = 1;
+    PMIX_RANGE_LOCAL: u8 = 2;
+    PMIX_RANGE_NAMESPACE: u8 = 3;
     PMIX_GROUP_CONSTRUCT: c_int = 0;
     PMIX_DEVTYPE_NETWORK: u64 = 4;
     PMIX_DEVTYPE_OPENFABRICS: u64 = 8;
@@ -51,6 +58,7 @@ constants! {
     PMIX_INFO: u16 = 24;
     PMIX_BYTE_OBJECT: u16 = 27;
     PMIX_PERSIST: u16 = 30;
+    PMIX_DATA_RANGE: u16 = 33;
     PMIX_DATA_ARRAY: u16 = 39;
     PMIX_PROC_RANK: u16 = 40;
     PMIX_DEVICE_DIST: u16 = 54;
@@ -108,8 +116,19 @@ constants! {
     PMIX_GROUP_MEMBERSHIP: &str = "pmix.grp.mbrs";
     PMIX_LOG_STDERR: &str = "pmix.log.stderr";
     PMIX_LOG_STDOUT: &str = "pmix.log.stdout";
+    PMIX_EVENT_AFFECTED_PROC: &str = "pmix.evproc";
+    PMIX_TIMEOUT: &str = "pmix.timeout";
     PMIX_PERSISTENCE: &str = "pmix.persist";
     PMIX_WAIT: &str = "pmix.wait";
+
+    PMIX_CMD_LINE: &str = "pmix.cmd.line";
+    PMIX_PSET_NAME: &str = "pmix.pset.nm";
+    PMIX_QUERY_NAMESPACES: &str = "pmix.qry.ns";
+    PMIX_QUERY_NAMESPACE_INFO: &str = "pmix.qry.nsinfo";
+    PMIX_QUERY_NUM_PSETS: &str = "pmix.qry.psetnum";
+    PMIX_QUERY_PSET_MEMBERSHIP: &str = "pmix.qry.pmems";
+    PMIX_QUERY_PSET_NAMES: &str = "pmix.qry.psets";
+    PMIX_QUERY_SPAWN_SUPPORT: &str = "pmix.qry.spawn";
 
     PMIX_ADD_HOST: &str = "pmix.addhost";
     PMIX_ADD_HOSTFILE: &str = "pmix.addhostfile";
@@ -183,6 +202,13 @@ pub(super) struct App {
 }
 
 #[repr(C)]
+pub(super) struct Query {
+    pub(super) keys: *const *const c_char,
+    pub(super) qualifiers: *const Info,
+    pub(super) nqual: usize,
+}
+
+#[repr(C)]
 pub(super) struct Cpuset {
     pub(super) source: *mut c_char,
     pub(super) bitmap: *mut c_void,
@@ -205,6 +231,8 @@ pub(super) enum Slot {
     Spawn = 8,
     Connect = 9,
     Disconnect = 10,
+    NotifyEvent = 14,
+    Query = 15,
     Log = 17,
     JobControl = 19,
     Group = 25,
@@ -245,6 +273,7 @@ mod tests {
         layout!(Info = "pmix_info_t": key, flags, value);
         layout!(Pdata = "pmix_pdata_t": proc, key, value);
         layout!(App = "pmix_app_t": cmd, argv, env, cwd, maxprocs, info, ninfo);
+        layout!(Query = "pmix_query_t": keys, qualifiers, nqual);
         layout!(Cpuset = "pmix_cpuset_t": source, bitmap);
 
         all.push(format!(
@@ -263,6 +292,8 @@ mod tests {
             ("spawn", Slot::Spawn),
             ("connect", Slot::Connect),
             ("disconnect", Slot::Disconnect),
+            ("notify_event", Slot::NotifyEvent),
+            ("query", Slot::Query),
             ("log", Slot::Log),
             ("job_control", Slot::JobControl),
             ("group", Slot::Group),

@@ -9,7 +9,7 @@ mod listener;
 mod upcalls;
 mod values;
 
-pub(super) use self::values::scalar_value;
+pub(super) use self::values::{scalar_value, unsigned};
 
 use std::ffi::{c_char, c_int, c_void};
 use std::path::Path;
@@ -21,7 +21,7 @@ use super::error::{LoadError, ServerError};
 use abi::{Cpuset, Module, PMIX_OPERATION_SUCCEEDED, PMIX_SUCCESS, PmixStatus, Proc};
 use rankrun_pmi::Info;
 use tokio::sync::mpsc::UnboundedSender;
-pub(super) use upcalls::{Call, CallResults, Completion, SpawnApp, Upcall};
+pub(super) use upcalls::{Call, CallResults, Completion, QueryKey, SpawnApp, Upcall};
 pub(super) use values::ProcName;
 use values::{text, write_infos};
 
@@ -68,6 +68,9 @@ functions! {
         *const Proc, libc::uid_t, libc::gid_t, *const c_void, NoCallback, NoCallback) -> PmixStatus;
     dmodex_request = PMIx_server_dmodex_request(
         *const Proc, unsafe extern "C" fn(PmixStatus, *const u8, usize, usize), usize) -> PmixStatus;
+    notify_event = PMIx_Notify_event(PmixStatus, *const Proc, u8, *const abi::Info, usize,
+        unsafe extern "C" fn(PmixStatus, *mut Vec<abi::Info>), *mut Vec<abi::Info>) -> PmixStatus;
+    define_process_set = PMIx_server_define_process_set(*const Proc, usize, *const u8) -> PmixStatus;
     parse_cpuset = PMIx_Parse_cpuset_string(*mut c_char, *mut Cpuset) -> PmixStatus;
     locality_string = PMIx_server_generate_locality_string(*const Cpuset, *mut *mut c_char) -> PmixStatus;
     compute_distances = PMIx_Compute_distances(
@@ -148,6 +151,49 @@ impl Library {
         // SAFETY: libpmix copies the name, and only hands the context back.
         let status = unsafe { (self.dmodex_request)(&target, upcalls::fetched, ticket as usize) };
         self.check("PMIx_server_dmodex_request", status)
+    }
+
+    /// Raises an event for the local ranks that have, or will have, a handler for it.
+    pub(super) fn notify(
+        &self,
+        code: PmixStatus,
+        (namespace, rank): &ProcName,
+        range: u8,
+        infos: &[Info],
+    ) -> Result<(), ServerError> {
+        let (source, infos) = (Proc::new(namespace, *rank), Box::new(write_infos(infos)));
+        let (start, count) = (infos.as_ptr(), infos.len());
+        let start = if count == 0 { ptr::null() } else { start };
+        // SAFETY: libpmix copies the source, and the details live until it calls `notified`.
+        let status = unsafe {
+            (self.notify_event)(
+                code,
+                &source,
+                range,
+                start,
+                count,
+                upcalls::notified,
+                Box::into_raw(infos),
+            )
+        };
+        self.check("PMIx_Notify_event", status)
+    }
+
+    /// Names a process set, so that its members find it under `PMIX_PSET_NAMES`.
+    pub(super) fn define_process_set(
+        &self,
+        name: &str,
+        members: &[ProcName],
+    ) -> Result<(), ServerError> {
+        let name = [name.as_bytes(), b"\0"].concat();
+        let members: Vec<_> = members
+            .iter()
+            .map(|(namespace, rank)| Proc::new(namespace, *rank))
+            .collect();
+        // SAFETY: the call blocks, so the arguments outlive their use.
+        let status =
+            unsafe { (self.define_process_set)(members.as_ptr(), members.len(), name.as_ptr()) };
+        self.check("PMIx_server_define_process_set", status)
     }
 
     /// The locality of a cpuset such as `hwloc:0,1`. libpmix 4 exports nothing that frees a parsed

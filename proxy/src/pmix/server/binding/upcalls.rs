@@ -36,6 +36,16 @@ pub(in crate::pmix) enum Call {
     Lookup(ProcName, Vec<Vec<u8>>, Vec<Info>),
     Unpublish(ProcName, Vec<Vec<u8>>),
     Spawn(ProcName, Vec<Info>, Vec<SpawnApp>),
+    /// The source, code, range and details of an event.
+    Notify(ProcName, PmixStatus, u8, Vec<Info>),
+    Query(Vec<QueryKey>),
+}
+
+/// One key of a query, with the query's qualifiers.
+#[derive(Clone)]
+pub(in crate::pmix) struct QueryKey {
+    pub(in crate::pmix) key: String,
+    pub(in crate::pmix) qualifiers: Vec<Info>,
 }
 
 pub(in crate::pmix) struct SpawnApp {
@@ -149,6 +159,8 @@ pub(super) fn module() -> Module {
         (Slot::Spawn, spawn as _),
         (Slot::Connect, connect::<true> as _),
         (Slot::Disconnect, connect::<false> as _),
+        (Slot::NotifyEvent, notify_event as _),
+        (Slot::Query, query as _),
         (Slot::Log, log as _),
         (Slot::JobControl, job_control as _),
         (Slot::Group, group as _),
@@ -377,6 +389,53 @@ unsafe extern "C" fn spawn(
         )
     };
     wait(call, done.map(Callback::Spawn), context)
+}
+
+unsafe extern "C" fn notify_event(
+    code: PmixStatus,
+    source: &Proc,
+    range: u8,
+    infos: *const abi::Info,
+    count: usize,
+    _done: Option<OpDone>,
+    context: Context,
+) -> PmixStatus {
+    // An event for the launcher alone has nobody to go to.
+    if range != PMIX_RANGE_RM {
+        // SAFETY: see the top of this file.
+        let call = Call::Notify(source.name(), code, range, unsafe {
+            read_infos(infos, count)
+        });
+        wait(call, None, context);
+    }
+    // libpmix 4.2 frees the context on return, so this call cannot be completed later.
+    PMIX_OPERATION_SUCCEEDED
+}
+
+unsafe extern "C" fn query(
+    _client: *const Proc,
+    queries: *const Query,
+    count: usize,
+    done: Option<InfoDone>,
+    context: Context,
+) -> PmixStatus {
+    let mut all = Vec::new();
+    // SAFETY: see the top of this file.
+    unsafe {
+        for query in items(queries, count) {
+            all.extend(texts(query.keys).iter().map(|key| QueryKey {
+                key: String::from_utf8_lossy(key).into_owned(),
+                qualifiers: read_infos(query.qualifiers, query.nqual),
+            }));
+        }
+    }
+    wait(Call::Query(all), done.map(Callback::Info), context)
+}
+
+/// Frees the details of an event that libpmix has delivered. The context is their box.
+pub(super) unsafe extern "C" fn notified(_: PmixStatus, infos: *mut Vec<abi::Info>) {
+    // SAFETY: libpmix passes back, once, the box that it was given.
+    drop(unsafe { Box::from_raw(infos) });
 }
 
 /// libpmix handles the ranks' clean-up requests (`PMIX_REGISTER_CLEANUP`) itself, but only if its

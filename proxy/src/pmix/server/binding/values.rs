@@ -19,7 +19,7 @@ pub(in crate::pmix) type ProcName = (String, u32);
 fn scalar_size(kind: u16) -> Option<usize> {
     Some(match kind {
         PMIX_UNDEF => 0,
-        PMIX_BOOL | PMIX_BYTE | PMIX_INT8 | PMIX_UINT8 | PMIX_PERSIST => 1,
+        PMIX_BOOL | PMIX_BYTE | PMIX_INT8 | PMIX_UINT8 | PMIX_PERSIST | PMIX_DATA_RANGE => 1,
         PMIX_INT16 | PMIX_UINT16 => 2,
         PMIX_PID | PMIX_INT | PMIX_INT32 | PMIX_UINT | PMIX_UINT32 | PMIX_FLOAT => 4,
         PMIX_STATUS | PMIX_PROC_RANK => 4,
@@ -34,6 +34,21 @@ pub(in crate::pmix) fn scalar_value(kind: u16, native: &[u8]) -> Value {
     let mut bytes = [0; 8];
     bytes[..native.len()].copy_from_slice(native);
     Value::Scalar(kind, bytes)
+}
+
+/// The number in a value of any integer type. `None` if it is negative, or of another type.
+pub(in crate::pmix) fn unsigned(value: &Value) -> Option<u64> {
+    let &Value::Scalar(kind, bytes) = value else {
+        return None;
+    };
+    match kind {
+        PMIX_INT | PMIX_INT32 | PMIX_UINT | PMIX_UINT32 => {
+            i32::from_ne_bytes(*bytes.first_chunk()?).try_into().ok()
+        }
+        PMIX_INT16 | PMIX_UINT16 => i16::from_ne_bytes(*bytes.first_chunk()?).try_into().ok(),
+        PMIX_INT64 | PMIX_UINT64 | PMIX_SIZE => i64::from_ne_bytes(bytes).try_into().ok(),
+        _ => None,
+    }
 }
 
 /// # Safety

@@ -1,0 +1,100 @@
+//! Lets a fault-tolerant launch go on without failed ranks and lost hosts, as ULFM needs.
+//!
+//! Only the ranks of a world that uses PMIx can be told of a failure, so only there is one
+//! tolerated. It is reported as a notice, and sets the exit status only if no rank finalizes.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use rankrun_process::Status;
+use rankrun_tree::protocol::dynamic::FailedRanks;
+use rankrun_tree::protocol::{HostId, Phase, Report};
+
+use super::worlds::WorldState;
+use super::{Control, ControlAction, Stage};
+use crate::{Event, Failure, Notice, RankExit};
+
+/// What a launch has gone on without.
+#[derive(Default)]
+pub(super) struct Tolerated {
+    first: Option<Failure>,
+    /// Each lost host, once for each world that had ranks on it.
+    lost: HashSet<(u32, HostId)>,
+    /// The last failure that was reported. All hosts behind one broken link have the same.
+    last: Option<Failure>,
+}
+
+fn is_tolerant(world: &WorldState) -> bool {
+    world.spec.pmix.is_fault_tolerant && world.wireup.uses_pmix
+}
+
+impl Control {
+    /// Returns whether the launch goes on without this rank, which has not finalized.
+    pub(super) fn tolerate_exit(&mut self, exit: &RankExit) -> bool {
+        let is_tolerated =
+            exit.phase == Phase::Initialized && is_tolerant(&self.worlds[exit.world]);
+        if is_tolerated {
+            self.report_tolerated(exit.failure(false));
+            self.actions
+                .push_back(ControlAction::RanksFailed(FailedRanks {
+                    world: exit.world,
+                    ranks: vec![exit.rank],
+                    by_signal: matches!(exit.status, Status::Killed { .. }),
+                }));
+        }
+        is_tolerated
+    }
+
+    /// Returns whether the launch goes on without this host.
+    pub(super) fn tolerate_loss(&mut self, host: HostId, failure: &Failure, now: Duration) -> bool {
+        let affected = self.worlds.open();
+        let affected: Vec<_> = affected
+            .filter(|&world| self.worlds[world].host_names.contains_key(&host))
+            .collect();
+        if !matches!(self.stage, Stage::Running | Stage::Finishing(_))
+            || affected.is_empty()
+            || !affected
+                .iter()
+                .all(|&world| is_tolerant(&self.worlds[world]))
+        {
+            return false;
+        }
+        for world in affected {
+            if !self.tolerated.lost.insert((world, host)) {
+                continue;
+            }
+            self.observe_activity(world, &Report::Idle(host, true), now);
+            let exits = self.exits.iter().filter(|exit| exit.world == world);
+            let ended: HashSet<_> = exits.map(|exit| exit.rank).collect();
+            let state = &self.worlds[world];
+            let ranks = (0..state.spec.world.size)
+                .filter(|&rank| state.host_of(rank) == Some(host) && !ended.contains(&rank));
+            let failed = FailedRanks {
+                world,
+                ranks: ranks.collect(),
+                by_signal: false,
+            };
+            self.actions.push_back(ControlAction::RanksFailed(failed));
+            self.report_tolerated(failure.clone());
+        }
+        true
+    }
+
+    /// Call when all ranks have ended by themselves. A launch that no rank survived has failed.
+    pub(super) fn fail_without_survivors(&mut self, now: Duration) {
+        if let Some(failure) = self.tolerated.first.take()
+            && !self.exits.iter().any(|exit| exit.phase == Phase::Finalized)
+        {
+            self.causes.add(failure, now);
+        }
+    }
+
+    fn report_tolerated(&mut self, failure: Failure) {
+        self.tolerated.first.get_or_insert_with(|| failure.clone());
+        if self.tolerated.last.replace(failure.clone()).as_ref() != Some(&failure) {
+            let notice = Notice::Tolerated(Box::new(failure));
+            self.actions
+                .push_back(ControlAction::Event(Event::Notice(notice)));
+        }
+    }
+}

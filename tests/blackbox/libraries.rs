@@ -21,7 +21,7 @@ macro_rules! for_libraries {
 }
 pub(crate) use for_libraries;
 
-fn library(mpi: Mpi) -> PathBuf {
+pub(crate) fn library(mpi: Mpi) -> PathBuf {
     let debians = PathBuf::from(format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
     match mpi {
         Mpi::Mpich4 => debians.join("libmpich.so.12"),

@@ -31,6 +31,7 @@ mod placement;
 mod pmix;
 mod pool;
 mod proxies;
+mod python;
 mod restart;
 mod scale;
 mod schedulers;

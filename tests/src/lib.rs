@@ -27,6 +27,7 @@ mod hosts;
 mod memory_cap;
 mod mpi;
 mod process;
+mod python;
 mod run;
 mod running;
 mod slurm;

@@ -87,6 +87,12 @@ impl Launcher {
         self
     }
 
+    /// As [`proxy`](Self::proxy), unless one has been chosen already.
+    pub fn default_proxy(&mut self, path: impl Into<PathBuf>) -> &mut Self {
+        self.proxy.get_or_insert_with(|| path.into());
+        self
+    }
+
     /// Whether to send the proxy's executable to hosts that lack this build of it. Containers are
     /// always sent it.
     pub fn send_proxy(&mut self, send: bool) -> &mut Self {

@@ -183,7 +183,8 @@ impl Failure {
         }
     }
 
-    pub(crate) fn system(action: impl Into<String>, error: &std::io::Error) -> Self {
+    /// A failure of the launcher's own host. `action` follows "cannot", as in "make a pipe".
+    pub fn system(action: impl Into<String>, error: &std::io::Error) -> Self {
         Self::System {
             action: action.into(),
             error: describe(error),

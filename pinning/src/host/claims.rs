@@ -27,7 +27,6 @@ use std::{
 use nix::{
     fcntl::{OFlag, open},
     sys::{
-        memfd::{MFdFlags, memfd_create},
         socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, socket},
         stat::Mode,
     },
@@ -52,7 +51,7 @@ pub struct CpuClaim {
 impl CpuClaim {
     pub(super) fn publish(launch: &str, cpus: &CpuSet) -> Self {
         let publish = || -> io::Result<_> {
-            let mut memfd = File::from(memfd_create(NAME, MFdFlags::MFD_CLOEXEC)?);
+            let mut memfd = super::ffi::memfd(NAME)?;
             memfd.write_all(format!("{cpus} {launch}\n").as_bytes())?;
             let (family, flags) = (AddressFamily::Unix, SockFlag::SOCK_CLOEXEC);
             let socket = socket(family, SockType::Stream, flags, None)?;

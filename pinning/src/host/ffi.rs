@@ -1,11 +1,13 @@
-//! This crate's only `unsafe`: the affinity mask, and the functions that `build.rs` points
+//! This crate's only `unsafe`: the affinity mask, a memfd, and the functions that `build.rs` points
 //! the static hwloc at.
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::{CStr, c_char, c_void},
+    ffi::{CStr, CString, c_char, c_void},
+    fs::File,
     io,
     mem::MaybeUninit,
+    os::fd::{FromRawFd, RawFd},
     ptr,
 };
 
@@ -20,6 +22,17 @@ pub(super) fn affinity() -> io::Result<CpuSet> {
         return Err(io::Error::last_os_error());
     }
     Ok(words.into())
+}
+
+/// A new file in memory. This makes the system call itself, since glibc 2.17 has no wrapper for it.
+pub(super) fn memfd(name: &str) -> io::Result<File> {
+    let name = CString::new(name)?;
+    // SAFETY: `name` is a C string.
+    match unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        fd => Ok(unsafe { File::from_raw_fd(fd as RawFd) }),
+    }
 }
 
 /// hwloc's view of the environment. Its plugins take longer to load than a whole launch, and they

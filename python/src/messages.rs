@@ -34,6 +34,7 @@ impl Messages {
     pub(crate) fn of(&mut self, launch: &LaunchOptions, event: &Event) -> Option<String> {
         let text = match event {
             Event::Notice(notice) => notice.to_string(),
+            Event::Restarted(restart) => restart.to_string(),
             Event::Stalled(stall) => {
                 if let StallReason::Ending(failure) = &stall.reason {
                     self.reported = Some(Box::new(failure.clone()));

@@ -78,6 +78,13 @@ def test_failures_are_results_whose_messages_name_the_job(pool, caplog):
     assert checked.exception().failure.ranks == [0]
 
 
+def test_a_restart_shows_in_the_events_and_the_log(pool, caplog):
+    once = ["sh", "-c", "test -e tried || { touch tried; exit 1; }"]
+    job = pool.submit(once, ranks=1, flags=["--restarts", "1"])
+    assert (job.result().returncode, job.result().record["restarts"]) == (0, 1)
+    assert first_event(job, "restarted")["message"] in caplog.messages[-1]
+
+
 def test_summary_names_the_jobs_that_failed(caplog):
     with rankrun.Pool(flags=["--summary"]) as pool:
         pool.submit(["false", "7"], ranks=1, capture_output=True)

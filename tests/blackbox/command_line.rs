@@ -386,13 +386,10 @@ fn a_bad_command_line_gets_one_line_and_status_2() {
         ("-n 1 -n 2 true", &["multiple times"]),
         ("-n 4 -c 4 true", &["-c", "--np"]),
         (
-            "-ppn 1 true : -ppn 2 true",
-            &["--ppn holds for the whole job", "as 1 and as 2"],
+            "--rank-by slot true : --rank-by node true",
+            &["--rank-by holds for the whole job", "as slot and as node"],
         ),
-        (
-            "-d 2 true : -d 4 true",
-            &["--depth holds for the whole job"],
-        ),
+        ("-d 2 -d 4 true", &["--depth holds for one program"]),
         ("-ppn 2 --map-by ppr:1:node true", &["-ppn contradicts"]),
         ("-stdout x true", &["-stdout", "--help"]),
         ("--dvm x true", &["--dvm", "--help"]),

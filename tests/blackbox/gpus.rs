@@ -44,7 +44,7 @@ fn on_gpus(bed: &Testbed, settings: &str, args: &str, variable: &str) -> Finishe
         .run()
 }
 
-fn install_nvidia(bed: &Testbed) {
+pub(crate) fn install_nvidia(bed: &Testbed) {
     write_gpu_machine(bed, "10de");
     let library = binaries().join("libnvml_stand_in.so");
     std::os::unix::fs::symlink(library, bed.dir().join("libnvidia-ml.so.1")).unwrap();

@@ -6,6 +6,7 @@
 mod check;
 mod command_line;
 mod containers;
+mod coupled;
 mod drivers;
 mod dynamic;
 mod endings;

@@ -40,7 +40,7 @@ fn run(bed: &Testbed, script: &str) -> Finished {
         .run()
 }
 
-fn places(run: &Finished) -> String {
+pub(crate) fn places(run: &Finished) -> String {
     let place = |rank: &serde_json::Value| {
         let cpus = match rank["cpus"].as_array().map_or(&[][..], Vec::as_slice) {
             [] => String::new(),

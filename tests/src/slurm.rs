@@ -38,7 +38,7 @@ impl<'bed> SlurmCluster<'bed> {
             ProctrackType=proctrack/linuxproc
             SelectType=select/cons_tres
             SelectTypeParameters=CR_Core
-            SchedulerParameters=batch_sched_delay=0
+            SchedulerParameters=batch_sched_delay=0,bf_interval=1
             MailProg=/bin/true
             PartitionName=all Nodes=ALL Default=YES
             {settings}",

@@ -95,6 +95,9 @@ impl Allocation {
     }
 }
 
+/// Slurm's limit on the components of a heterogeneous job.
+const MAX_COMPONENTS: u32 = 128;
+
 /// `None` if the variable is unset or empty.
 type Found<T> = Option<Result<T, Error>>;
 
@@ -124,7 +127,21 @@ impl Vars<'_> {
     }
 }
 
+/// The plain variables of a heterogeneous job describe only its first component.
 fn slurm(vars: &Vars) -> Found<HostList> {
+    let component = |index: u32| {
+        let lookup = |name: &str| vars.0(&format!("{name}_HET_GROUP_{index}"));
+        slurm_component(&Vars(&lookup))
+    };
+    let components = Vec::from_iter((0..MAX_COMPONENTS).map_while(component));
+    if components.is_empty() {
+        return slurm_component(vars);
+    }
+    let lists: Result<Vec<HostList>, _> = components.into_iter().collect();
+    Some(lists.map(|lists| lists.into_iter().flat_map(|list| list.entries).collect()))
+}
+
+fn slurm_component(vars: &Vars) -> Found<HostList> {
     let names = vars.text("SLURM_JOB_NODELIST", parse::list);
     let names = names.or_else(|| vars.text("SLURM_NODELIST", parse::list))?;
     Some(names.and_then(|names| {

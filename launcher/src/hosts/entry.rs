@@ -19,6 +19,14 @@ pub struct Entry {
     user: Option<String>,
     port: Option<u16>,
     slots: Option<u32>,
+    /// Boxed, because a list may have millions of entries and few have these.
+    hydra: Option<Box<HydraSettings>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct HydraSettings {
+    binding: Option<String>,
+    interface: Option<String>,
 }
 
 impl Entry {
@@ -33,6 +41,7 @@ impl Entry {
             user: None,
             port: None,
             slots: None,
+            hydra: None,
         })
     }
 
@@ -58,6 +67,31 @@ impl Entry {
     pub fn with_slots(mut self, slots: u32) -> Self {
         self.slots = Some(slots);
         self
+    }
+
+    /// Sets the host's own value of `--bind-to`, as `binding=` does.
+    pub fn with_binding(mut self, binding: &str) -> Result<Self, Fault> {
+        if rankrun_pinning::host_binding(binding, None).is_none() {
+            return Err(Fault::Binding(excerpt(binding)));
+        }
+        self.hydra.get_or_insert_default().binding = Some(binding.into());
+        Ok(self)
+    }
+
+    /// Sets the name, address or interface on which the host's ranks listen, as `ifhn=` does.
+    pub fn with_interface(mut self, name: &str) -> Result<Self, Fault> {
+        self.hydra.get_or_insert_default().interface = Some(Self::new(name)?.name);
+        Ok(self)
+    }
+
+    /// The host's own value of `--bind-to`.
+    pub fn binding(&self) -> Option<&str> {
+        self.hydra.as_ref()?.binding.as_deref()
+    }
+
+    /// The name, address or interface on which the host's ranks listen.
+    pub fn interface(&self) -> Option<&str> {
+        self.hydra.as_ref()?.interface.as_deref()
     }
 
     /// The host's name or address.

@@ -83,6 +83,11 @@ pub enum Fault {
     /// Not a TCP port.
     #[error("'{0}' is not a port: give a whole number from 1 to 65535, as in host port=2222")]
     Port(String),
+    /// Not a value of `--bind-to`.
+    #[error(
+        "'{0}' is not a binding: give a value of --bind-to, as in binding=core or binding=user:0,2"
+    )]
+    Binding(String),
     /// A malformed range.
     #[error("cannot read the range in '{0}'; write it as n[01-04,07], low to high")]
     Range(String),

@@ -44,7 +44,8 @@ pub struct HostList {
 impl HostList {
     /// Reads entries that are separated by commas or line ends.
     ///
-    /// An entry is `host`, `host:K` or `host slots=K [max_slots=M] [port=P]`. A host may be
+    /// An entry is `host`, `host:K` or `host slots=K [max_slots=M] [port=P]`, and may
+    /// have `binding=B` and `ifhn=NAME`. A host may be
     /// `user@host`, a range such as `n[01-04,7]`, or an IPv6 address, in brackets if a count
     /// follows. `#` starts a comment. A list with no entry is an error.
     pub fn parse(text: &str) -> Result<Self, Error> {

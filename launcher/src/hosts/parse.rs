@@ -10,6 +10,9 @@ use super::entry::is_ipv6;
 use super::error::excerpt;
 use super::{Entry, Error, Fault, HostList, MAX_ENTRIES, MAX_FILE_BYTES, MAX_SLOTS, range};
 
+/// The one setting whose value may have commas, as `binding=user:0,2` does.
+const BINDING: &str = "binding=user:";
+
 pub(super) fn list(text: &str) -> Result<HostList, Fault> {
     let mut hosts = HostList::default();
     lines(text).try_for_each(|(_, line)| items(line).try_for_each(|item| add(&mut hosts, item)))?;
@@ -54,10 +57,9 @@ pub(super) fn file(
 pub(super) fn file_line(hosts: &mut HostList, line: &str) -> Result<(), Fault> {
     // A spreadsheet's `node1,4` would otherwise pass for two hosts.
     let is_number = |text: &str| text.trim().parse::<u32>().is_ok();
-    if line
-        .split_once(',')
-        .is_some_and(|(name, count)| is_number(count) && !is_number(name))
-    {
+    if line.split_once(',').is_some_and(|(name, count)| {
+        is_number(count) && !is_number(name) && !name.contains(BINDING)
+    }) {
         return Err(Fault::Form(excerpt(line)));
     }
     items(line).try_for_each(|item| add(hosts, item))
@@ -78,12 +80,16 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
         .filter(|(_, line)| !line.is_empty())
 }
 
-/// Splits a line at the commas outside brackets.
+/// Splits a line at the commas outside brackets and lists of CPUs.
 fn items(line: &str) -> impl Iterator<Item = &str> {
-    let mut in_brackets = false;
-    let separates = move |character| {
+    let (mut in_brackets, mut in_cpus, mut end) = (false, false, 0);
+    let separates = move |character: char| {
+        end += character.len_utf8();
         in_brackets = (in_brackets || character == '[') && character != ']';
-        character == ',' && !in_brackets
+        let is_next_cpu = || line[end..].starts_with(|next: char| next.is_ascii_digit());
+        in_cpus = line[..end].ends_with(BINDING)
+            || in_cpus && !character.is_whitespace() && (character != ',' || is_next_cpu());
+        character == ',' && !in_brackets && !in_cpus
     };
     line.split(separates)
         .map(str::trim)
@@ -105,6 +111,12 @@ fn add(hosts: &mut HostList, text: &str) -> Result<(), Fault> {
         if let Some(slots) = item.slots {
             entry = entry.with_slots(slots);
         }
+        if let Some(binding) = item.binding {
+            entry = entry.with_binding(binding)?;
+        }
+        if let Some(interface) = item.interface {
+            entry = entry.with_interface(interface)?;
+        }
         hosts.push(entry);
     }
     Ok(())
@@ -116,6 +128,8 @@ struct Item<'a> {
     pattern: &'a str,
     port: Option<u16>,
     slots: Option<u32>,
+    binding: Option<&'a str>,
+    interface: Option<&'a str>,
 }
 
 impl<'a> Item<'a> {
@@ -128,7 +142,7 @@ impl<'a> Item<'a> {
         };
         let (pattern, count) = split_count(host).ok_or_else(malformed)?;
         let mut slots = count.map(self::slots).transpose()?;
-        let (mut max_slots, mut port) = (None, None);
+        let (mut max_slots, mut port, mut binding, mut interface) = (None, None, None, None);
         while !settings.is_empty() {
             let (key, rest) = settings.split_once('=').ok_or_else(malformed)?;
             let rest = rest.trim_start();
@@ -140,6 +154,8 @@ impl<'a> Item<'a> {
                 }
                 "user" | "username" | "user_name" => user.replace(value).is_some(),
                 "port" => port.replace(self::port(value)?).is_some(),
+                "binding" => binding.replace(value).is_some(),
+                "ifhn" => interface.replace(value).is_some(),
                 _ => return Err(malformed()),
             };
             if repeated {
@@ -152,6 +168,8 @@ impl<'a> Item<'a> {
             pattern,
             port,
             slots: slots.or(max_slots),
+            binding,
+            interface,
         })
     }
 }

@@ -396,6 +396,8 @@ impl Job {
         let part = |program: &Program| PartRequest {
             ranks: program.ranks,
             hosts: program.hosts.clone(),
+            distribution: program.distribution,
+            cores: Vec::new(),
         };
         placement::PlacementRequest {
             hosts: self.hosts.clone(),

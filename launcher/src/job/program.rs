@@ -3,7 +3,10 @@
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
+use rankrun_pinning::BindRequest;
+
 use crate::hosts::HostList;
+use crate::placement::Distribution;
 
 /// Which of the caller's environment variables the ranks get.
 ///
@@ -28,6 +31,8 @@ pub struct Program {
     pub(crate) args: Vec<OsString>,
     pub(crate) ranks: Option<u32>,
     pub(crate) hosts: Option<HostList>,
+    pub(crate) distribution: Option<Distribution>,
+    pub(crate) pinning: Option<BindRequest>,
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) inherit: Option<Inherit>,
     pub(crate) directory: Option<PathBuf>,
@@ -44,6 +49,8 @@ impl Program {
             args: Vec::new(),
             ranks: None,
             hosts: None,
+            distribution: None,
+            pinning: None,
             env: Vec::new(),
             inherit: None,
             directory: None,
@@ -74,6 +81,24 @@ impl Program {
     pub fn hosts(&mut self, hosts: HostList) -> &mut Self {
         self.hosts = Some(hosts);
         self
+    }
+
+    /// How this program's ranks are spread over the hosts, such as so many on each.
+    pub fn distribution(&mut self, distribution: Distribution) -> &mut Self {
+        self.distribution = Some(distribution);
+        self
+    }
+
+    /// How this program's ranks are bound. Programs that share a host get different CPUs and GPUs.
+    /// [`BindRequest::with_programs`] says which of the request's fields count.
+    pub fn pinning(&mut self, request: BindRequest) -> &mut Self {
+        self.pinning = Some(request);
+        self
+    }
+
+    /// What [`pinning`](Self::pinning) was given.
+    pub fn pinning_request(&self) -> Option<&BindRequest> {
+        self.pinning.as_ref()
     }
 
     /// Sets a variable for this program's ranks.

@@ -11,6 +11,7 @@ mod lost_hosts;
 mod pipeline;
 pub(crate) mod plan;
 mod pool_start;
+mod programs;
 mod query;
 mod reach;
 mod rendezvous;
@@ -62,6 +63,8 @@ pub(crate) struct Launch {
     bad_hosts: Vec<Entry>,
     /// The parts of a pool's hosts that the launch's slots stand for.
     shares: Vec<(HostId, Share)>,
+    /// Whether a pool has granted the launch slots.
+    holds_slots: bool,
     queries_sent: u32,
     /// How often the job has been restarted.
     pub(crate) restart_count: u32,
@@ -92,6 +95,7 @@ impl Launch {
             has_lost_local_proxy: false,
             bad_hosts: Vec::new(),
             shares: Vec::new(),
+            holds_slots: false,
             queries_sent: 0,
             restart_count: 0,
             last_placement: None,
@@ -138,7 +142,9 @@ impl Launch {
     pub(crate) fn nested(&self, job: Job, session: SessionClient) -> Self {
         let mut nested = Self::new(job, session, unbounded_channel(), unbounded_channel().0);
         nested.time_limit = None;
-        nested.pinning.oversubscribe = self.pinning.oversubscribe;
+        // A spawn always lists its hosts, which must not change how they bind.
+        nested.pinning.host_list = self.pinning.host_list;
+        nested.shares = self.shares.clone();
         nested
     }
 

@@ -95,13 +95,20 @@ impl Launch {
                 self.limit_logins(&hosts, &mut wanted);
             }
             reached = self.reach(&hosts, &wanted, purpose).await?;
-            cores = self.count_cores(&hosts, &reached.by_host, purpose).await?;
+            let ids = &reached.by_host;
+            cores = self
+                .count_cores(&self.pinning.clone(), &hosts, ids, purpose)
+                .await?;
+            self.count_for_programs(&mut request, &hosts, ids, purpose)
+                .await?;
         }
 
         // Place the ranks.
         let mut placement = match fixed {
             Some(fixed) => fixed,
-            None => request.place(&self.cores_to_assume(&cores.by_host, purpose)?)?,
+            None => {
+                request.place(&self.cores_to_assume(&self.pinning, &cores.by_host, purpose)?)?
+            }
         };
         spec::validate_placement(&job, &placement)?;
         if purpose != Purpose::DryRun {
@@ -168,11 +175,11 @@ impl Launch {
         spec.stdio.line_buffer = self.job.line_buffer;
         spec.stdio.raw = self.job.raw_output;
         spec.stdio.idle_timeout = self.job.idle_timeout;
+        spec.shares = self.shares.clone();
         match parent {
             None => {
                 spec.restarts.count = self.restart_count;
                 spec.restarts.limit = self.job.restarts;
-                spec.shares = self.shares.clone();
                 spec.caller_context = self.session.caller_context.clone();
                 // No host replaces an earlier job's output unless every host can start its ranks.
                 spec.stdio.has_files = self.job.has_output_files();
@@ -199,19 +206,23 @@ impl Launch {
         placement: &Placement,
         ids: &[Option<HostId>],
     ) -> Result<WorldSpec, Failure> {
-        spec::describe(&self.job, self.pinning.clone(), placement, ids)
+        let pinning = self
+            .job
+            .with_program_bindings(self.pinning.clone(), placement);
+        spec::describe(&self.job, pinning, placement, ids)
     }
 
     /// The `counted` cores, with a guess for each host that gave no count.
-    fn cores_to_assume(
+    pub(super) fn cores_to_assume(
         &self,
+        pinning: &rankrun_pinning::BindRequest,
         counted: &[Option<u32>],
         purpose: Purpose,
     ) -> Result<Vec<u32>, Failure> {
         let guess = match purpose {
             Purpose::Check(_) => Some(1),
             Purpose::DryRun if !counted.is_empty() => {
-                let here = rankrun_pinning::usable_cores(&self.pinning);
+                let here = rankrun_pinning::usable_cores(pinning);
                 Some(here.map_err(|error| Failure::Host {
                     hosts: vec![self.job.caller.host.clone()],
                     host_error: HostError::Pinning(error.to_string()),

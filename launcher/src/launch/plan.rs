@@ -1,6 +1,7 @@
 //! The dry run: works out where a job's ranks would run and how they would be bound, and starts none.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -74,18 +75,29 @@ impl Job {
     pub fn plan_for(&self, machine: &str) -> Result<Plan, Failure> {
         let invalid = |error: pinning::Error| Failure::Invalid(error.to_string());
         let request = spec::pinning(self);
-        let machine = pinning::HostResources::described(machine, &request).map_err(invalid)?;
+        let described = |request: &BindRequest| {
+            pinning::HostResources::described(machine, request).map_err(invalid)
+        };
         let placement = match self.placement.clone() {
             Some(placement) => placement,
             None => {
                 let mut wanted = self.placement_request();
                 self.hold_back_spares(&mut wanted)?;
-                let cores = slots(&request, &machine).map_err(invalid)?;
-                wanted.place(&vec![cores; wanted.hosts()?.len()])?
+                let hosts = wanted.hosts()?.len();
+                let cores = |request: &BindRequest| {
+                    let cores = slots(request, &described(request)?).map_err(invalid)?;
+                    Ok::<_, Failure>(vec![cores; hosts])
+                };
+                for (index, own) in self.parts_to_count(&wanted, &request) {
+                    wanted.parts[index].cores = cores(&own)?;
+                }
+                wanted.place(&cores(&request)?)?
             }
         };
         spec::validate_placement(self, &placement)?;
         spec::validate_launch(self, &placement)?;
+        let request = self.with_program_bindings(request, &placement);
+        let machine = described(&request)?;
 
         let variable = |name: &str| {
             let mut set = self
@@ -101,39 +113,45 @@ impl Job {
                     .into_owned(),
             )
         };
-        // Hosts with equal requests and numbers of ranks share one plan. Only a rank file makes a
-        // plan depend on which ranks those are.
-        let mut known: HashMap<u32, (BindRequest, Arc<HostPlan>)> = HashMap::new();
-        let by_rank =
-            matches!(request.policy, Policy::ByRank(_)).then(|| placement.ranks_of_hosts());
-        let plan = |(index, (host, count)): (usize, (&Host, u32))| {
-            if count == 0 {
-                return Ok(None);
+        // Hosts with equal requests share one plan if they have as many ranks of each program. Only
+        // a rank file makes a plan depend on which ranks those are.
+        let mut known: HashMap<_, (BindRequest, Arc<HostPlan>)> = HashMap::new();
+        let (mut runs_of_hosts, mut next) = (vec![Vec::new(); placement.hosts.len()], 0);
+        for run in placement.runs.iter().filter(|run| run.count > 0) {
+            runs_of_hosts[run.host as usize].push((run.part, next..next + run.count));
+            next += run.count;
+        }
+        let is_by_rank = (0..self.programs.len())
+            .any(|index| matches!(self.pinning_of(index).policy, Policy::ByRank(_)));
+        let plan = |(host, runs): (&Host, Vec<(u32, Range<u32>)>)| {
+            if runs.is_empty() {
+                return Ok::<_, Failure>(None);
             }
-            let own = request_on(&request, &host.name);
-            let plan = |ranks: &[u32]| {
-                let plan = pinning::plan(&own, &machine, ranks, &variable);
-                plan.map(Arc::new).map_err(|error| Failure::Host {
-                    hosts: vec![host.name.clone()],
-                    host_error: HostError::Pinning(error.to_string()),
-                })
-            };
-            if let Some(ranks) = &by_rank {
-                return plan(&ranks[index]).map(Some);
-            }
-            if let Some((_, plan)) = known.get(&count).filter(|(last, _)| *last == own) {
+            let own = request_on(&request, &host.name).with_host_binding(host.binding.as_deref());
+            let counts = runs.chunk_by(|a, b| a.0 == b.0).map(|runs| {
+                (
+                    runs[0].0,
+                    runs.iter()
+                        .map(|(_, ranks)| ranks.len() as u32)
+                        .sum::<u32>(),
+                )
+            });
+            let counts = Vec::from_iter(counts);
+            if let Some((_, plan)) = known.get(&counts).filter(|(last, _)| *last == own) {
                 return Ok(Some(plan.clone()));
             }
-            let plan = plan(&Vec::from_iter(0..count))?;
-            known.insert(count, (own, plan.clone()));
+            let ranks = Vec::from_iter(runs.into_iter().flat_map(|(_, ranks)| ranks));
+            let plan = pinning::plan(&own, &machine, &ranks, &variable);
+            let plan = Arc::new(plan.map_err(|error| Failure::Host {
+                hosts: vec![host.name.clone()],
+                host_error: HostError::Pinning(error.to_string()),
+            })?);
+            if !is_by_rank {
+                known.insert(counts, (own, plan.clone()));
+            }
             Ok(Some(plan))
         };
-        let hosts = placement
-            .hosts
-            .iter()
-            .zip(placement.ranks_by_host())
-            .enumerate()
-            .map(plan);
+        let hosts = placement.hosts.iter().zip(runs_of_hosts).map(plan);
         Ok(Plan {
             hosts: hosts.collect::<Result<_, _>>()?,
             placement,

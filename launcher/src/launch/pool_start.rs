@@ -26,7 +26,7 @@ impl Launch {
         let prepared = self.prepare(Purpose::Run).await?;
         let Prepared { placement, ids, .. } = &prepared;
         let cores = self
-            .count_cores(&placement.hosts, ids, Purpose::Run)
+            .count_cores(&self.pinning.clone(), &placement.hosts, ids, Purpose::Run)
             .await?
             .by_host;
         let slots = placement.ranks_by_host();

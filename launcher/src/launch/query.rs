@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankrun_pinning::HostPlan;
+use rankrun_pinning::{BindRequest, HostPlan};
 use rankrun_tree::protocol::{HostId, Query, QueryAnswer, QueryReply, WorldSpec};
 
 use super::{Failures, Launch, Purpose};
@@ -38,14 +38,15 @@ impl<T: Clone> Answers<T> {
 }
 
 impl Launch {
-    /// How many cores each host lets this job use.
+    /// How many cores each host lets ranks with this binding use.
     pub(super) async fn count_cores(
         &mut self,
+        pinning: &BindRequest,
         hosts: &[Host],
         ids: &[Option<HostId>],
         purpose: Purpose,
     ) -> Result<Answers<u32>, Failures> {
-        let query = Query::Cores(Arc::new(self.pinning.clone()));
+        let query = Query::Cores(Arc::new(pinning.clone()));
         let extract = |answer| match answer {
             QueryAnswer::Cores(cores) => Some(cores),
             _ => None,

@@ -3,8 +3,12 @@
 //! It is first placed as it would be outside, with the pool's hosts as the default. If those slots
 //! are busy, its ranks may move to other hosts of its list, provided that the list has more slots
 //! than it needs. A job that asks for an exact layout keeps it, and waits.
+//!
+//! If its programs differ in what a rank needs or in how ranks are spread, all the ranks of a host
+//! ask as one, and move only together.
 
-use std::collections::HashMap;
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use rankrun_pinning::Policy;
@@ -16,7 +20,7 @@ use super::reach::local_hosts;
 use super::slots_per_rank::RankNeeds;
 use crate::hosts::{Entry, HostList};
 use crate::placement;
-use crate::placement::{PartRequest, Placement, PlacementRequest};
+use crate::placement::{Host, PartRequest, Placement, PlacementRequest};
 use crate::session::pool_hosts::{PoolHost, PoolHosts, fingerprint, holds_no_slots};
 use crate::session::slots::{Grant, HostRequest, RelocationPolicy, SlotAnswer, SlotRequest};
 use crate::session::{FromSession, ToSession};
@@ -53,10 +57,12 @@ impl Launch {
         loop {
             let is_local = local_hosts(&self.job, &placement.hosts);
             let ids = pool_hosts.find(placement.hosts.iter().zip(is_local));
+            let mut moves_hosts = false;
             let wanted = match holds_no_slots {
                 true => None,
                 false => {
                     let needs = self.needs(&pool_hosts, &placement, &ids).await?;
+                    moves_hosts = moves_whole_hosts(&self.job, &needs);
                     Some(slot_request(
                         &self.job,
                         &needs,
@@ -71,6 +77,9 @@ impl Launch {
                 SlotAnswer::Down(down) => down,
                 SlotAnswer::Granted(grants) => {
                     self.keep_shares(&pool_hosts, &grants);
+                    if moves_hosts {
+                        return Ok(moved_by_host(placement, &ids, &grants));
+                    }
                     return moved(placement, &ids, &grants, request.as_ref())
                         .map_err(Failure::from);
                 }
@@ -82,7 +91,10 @@ impl Launch {
                     if uses_hosts_of(&pool_hosts, &self.job)
                         && ids.iter().any(is_down)
                         && !ids.iter().all(is_down)
-                        && request.parts.iter().all(|part| part.hosts.is_none()) =>
+                        && request
+                            .parts
+                            .iter()
+                            .all(|part| part.hosts.is_none() && part.cores.is_empty()) =>
                 {
                     let lost = down
                         .iter()
@@ -127,6 +139,21 @@ impl Launch {
         if wanted.relocation != RelocationPolicy::Nowhere {
             wanted.relocation = RelocationPolicy::SameCounts;
         }
+        // Where programs differ, the first one's ranks may not be the ones that need the most.
+        let largest = wanted
+            .hosts
+            .iter()
+            .map(|host| host.usual)
+            .max()
+            .unwrap_or(1);
+        let spare_ids = &ids[placement.hosts.len()..];
+        for spare in wanted
+            .hosts
+            .iter_mut()
+            .filter(|it| spare_ids.contains(&Some(it.host)))
+        {
+            spare.usual = largest;
+        }
         let grants = loop {
             match self.await_answer(Some(wanted.clone()), all.size()).await? {
                 SlotAnswer::Granted(grants) => break grants,
@@ -149,6 +176,22 @@ impl Launch {
         self.spares.hosts = all.hosts.split_off(placement.hosts.len());
         placement.hosts = all.hosts;
         Ok(())
+    }
+
+    /// The hosts over which spawned ranks are spread, given the placement of the first world. In a
+    /// pool, those are the hosts where the launch holds slots, each with its ranks as its count.
+    pub(crate) fn hosts_for_children<'a>(&self, first: &'a Placement) -> Cow<'a, [Host]> {
+        if !self.holds_slots {
+            return Cow::Borrowed(&first.hosts);
+        }
+        let hosts = first.hosts.iter().zip(first.ranks_by_host());
+        let held = hosts
+            .filter(|(_, ranks)| *ranks > 0)
+            .map(|(host, ranks)| Host {
+                slots: Some(ranks),
+                ..host.clone()
+            });
+        held.collect()
     }
 
     /// Sends the request for slots and waits for the answer. The job's time limit starts anew then.
@@ -184,12 +227,10 @@ impl Launch {
 
     /// Notes which part of each host the launch was granted, so that its ranks are bound within it.
     fn keep_shares(&mut self, pool_hosts: &PoolHosts, grants: &[Grant]) {
+        self.holds_slots = true;
         // CPUs that the user has named are obeyed, whichever slots were free.
-        let pinning = &self.job.pinning;
-        if matches!(pinning.policy, Policy::Listed { .. } | Policy::ByRank(_))
-            || pinning.cpu_set.is_some()
-            || pinning.allow_cpus.is_some()
-        {
+        let names_cpus = |index| self.job.pinning_of(index).names_cpus();
+        if (0..self.job.programs.len()).any(names_cpus) || self.job.pinning.allow_cpus.is_some() {
             return;
         }
         let has_own_cpus = self.session.caller_context.cpus.is_some();
@@ -245,6 +286,10 @@ fn host_list(pool_hosts: &PoolHosts, job: &Job) -> HostList {
     entries.collect::<HostList>().bare_names_as_cores(true)
 }
 
+fn moves_whole_hosts(job: &Job, needs: &RankNeeds) -> bool {
+    !needs.are_alike() || job.programs.iter().any(|it| it.distribution.is_some())
+}
+
 /// What to ask the pool for. `ids` has the id of each host of `placement` that is in the pool.
 fn slot_request(
     job: &Job,
@@ -259,7 +304,7 @@ fn slot_request(
         .iter()
         .zip(&ranks)
         .all(|(id, &ranks)| id.is_some() || ranks == 0);
-    let relocation = request
+    let mut relocation = request
         .filter(|_| stays_inside)
         .map_or(RelocationPolicy::Nowhere, |r| {
             relocation_policy(job, r, placement)
@@ -273,7 +318,7 @@ fn slot_request(
             // The launcher's host may be listed under two names.
             let index = *index_of.entry(id).or_insert(hosts.len());
             if index == hosts.len() {
-                let (cells, cells_per_rank) = needs.on(id);
+                let (cells, cells_per_rank) = needs.on(id, &[(0, 1)]);
                 hosts.push(HostRequest {
                     host: id,
                     usual: 0,
@@ -285,6 +330,26 @@ fn slot_request(
             hosts[index].usual += usual;
             hosts[index].most += host.slots.unwrap_or(1).max(usual);
         }
+    }
+    if moves_whole_hosts(job, needs) {
+        let mut programs = HashMap::<_, Vec<_>>::new();
+        for run in &placement.runs {
+            let here = programs.entry(ids[run.host as usize]).or_default();
+            here.push((run.part, run.count));
+        }
+        // The pool then counts cells where it otherwise counts ranks.
+        for wanted in &mut hosts {
+            let cells = programs
+                .get(&Some(wanted.host))
+                .map(|it| needs.on(wanted.host, it).1);
+            (wanted.usual, wanted.cells_per_rank) = (cells.unwrap_or(0).min(wanted.cells), 1);
+        }
+        // A cell must stand for as much on the host that the ranks move to.
+        let size = |wanted: &HostRequest| (wanted.cells, needs.size_of(wanted.host));
+        relocation = match hosts.iter().all(|wanted| size(wanted) == size(&hosts[0])) {
+            true if relocation != RelocationPolicy::Nowhere => RelocationPolicy::SameCounts,
+            _ => RelocationPolicy::Nowhere,
+        };
     }
     SlotRequest {
         hosts,
@@ -322,6 +387,25 @@ fn relocation_policy(
     } else {
         RelocationPolicy::Together
     }
+}
+
+/// `placement`, with all the ranks of each of its hosts in the pool on the next granted host.
+fn moved_by_host(mut placement: Placement, ids: &[Option<HostId>], grants: &[Grant]) -> Placement {
+    let mut first = HashMap::new();
+    for (index, id) in (0..).zip(ids) {
+        first.entry(*id).or_insert(index);
+    }
+    let used = ids.iter().zip(placement.used_hosts());
+    let used = used.filter(|(id, is_used)| id.is_some() && *is_used);
+    let used = BTreeSet::from_iter(used.map(|(id, _)| first[id]));
+    let granted = grants.iter().map(|grant| first[&Some(grant.host)]);
+    let moves: HashMap<u32, u32> = used.into_iter().zip(granted).collect();
+    for run in &mut placement.runs {
+        run.host = *moves
+            .get(&first[&ids[run.host as usize]])
+            .unwrap_or(&run.host);
+    }
+    placement
 }
 
 /// `placement`, with as many ranks on each host as it was granted.

@@ -3,48 +3,93 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use rankrun_pinning::{Level, Policy};
+use rankrun_pinning::{BindRequest, GpuRequest, Level, Policy};
 use rankrun_tree::protocol::HostId;
 
 use super::{Launch, spec};
-use crate::Failure;
 use crate::placement::{Placement, Run};
 use crate::session::pool_hosts::PoolHosts;
+use crate::{Failure, Job};
 
-/// What one rank of a job needs on the hosts of a pool.
+/// What the ranks of a job need on the hosts of a pool.
 pub(super) struct RankNeeds {
     pool_hosts: Arc<PoolHosts>,
+    /// By program.
+    programs: Vec<RankNeed>,
+    /// The GPUs that some hosts have, if a rank wants any.
+    gpus: Option<HashMap<HostId, u32>>,
+}
+
+/// What one rank of a program needs.
+#[derive(Clone, Copy, PartialEq)]
+struct RankNeed {
     /// Whether the binding is laid out over whole hosts, as with a number of ranks for each socket.
     whole_hosts: bool,
-    cores_per_rank: u32,
-    /// The GPUs that a rank wants, and those that some hosts have.
-    gpus: Option<(u32, HashMap<HostId, u32>)>,
+    cores: u32,
+    gpus: u32,
+}
+
+/// Ranks that may share a GPU each use their slot's, and need nothing more.
+fn own_gpus(request: &BindRequest) -> Option<&GpuRequest> {
+    let gpus = request.gpus.as_ref();
+    gpus.filter(|gpus| !gpus.shared || gpus.per_rank > 1)
+}
+
+impl RankNeed {
+    fn of_program(job: &Job, index: usize) -> Self {
+        let (request, own) = (job.pinning_of(index), job.programs[index].distribution);
+        Self {
+            whole_hosts: own.map_or(job.fill_hosts, |own| own.fill_hosts),
+            cores: match &request.policy {
+                Policy::Layout(layout) if layout.bind.level <= Level::Core => layout.bind.count,
+                _ => 1,
+            },
+            gpus: own_gpus(request).map_or(0, |gpus| gpus.per_rank.max(1)),
+        }
+    }
 }
 
 impl RankNeeds {
-    /// Into how many cells to cut the host `id`, and how many of them a rank needs.
-    pub(super) fn on(&self, id: HostId) -> (u32, u32) {
-        if self.whole_hosts {
+    /// Whether every program's ranks need the same.
+    pub(super) fn are_alike(&self) -> bool {
+        self.programs.iter().all(|need| *need == self.programs[0])
+    }
+
+    /// The slots and the cores of the host `id`.
+    pub(super) fn size_of(&self, id: HostId) -> (u32, u32) {
+        let host = &self.pool_hosts.hosts[&id];
+        (host.slots, host.cores)
+    }
+
+    /// Into how many cells to cut the host `id`, and how many of them some ranks need together.
+    /// `ranks` has pairs of a program and a number of its ranks.
+    pub(super) fn on(&self, id: HostId, ranks: &[(u32, u32)]) -> (u32, u32) {
+        if self.programs.iter().any(|need| need.whole_hosts) {
             return (1, 1);
         }
         let host = &self.pool_hosts.hosts[&id];
-        let (cells, for_gpus) = match &self.gpus {
-            None => (host.slots, 1),
-            Some((wanted, counts)) => {
-                // A host that was not asked is taken to be like the one with the fewest GPUs.
-                let count = counts
-                    .get(&id)
-                    .or(counts.values().min())
-                    .map_or(1, |&count| count.max(1));
-                let cells = count.min(host.slots);
-                (cells, wanted.div_ceil(count / cells))
-            }
+        // A host that was not asked is taken to be like the one with the fewest GPUs.
+        let gpus = self.gpus.as_ref().map(|counts| {
+            let count = counts.get(&id).or(counts.values().min());
+            count.map_or(1, |&count| count.max(1))
+        });
+        let cells = gpus.map_or(host.slots, |gpus| gpus.min(host.slots));
+        let sum = |of_rank: &dyn Fn(&RankNeed) -> u64| -> u64 {
+            let each = ranks.iter().map(|&(program, count)| {
+                u64::from(count).saturating_mul(of_rank(&self.programs[program as usize]))
+            });
+            each.fold(0, u64::saturating_add)
         };
-        let for_cores = match self.cores_per_rank {
-            ..=1 => 1,
-            cores => cores.saturating_mul(cells).div_ceil(host.cores.max(1)),
-        };
-        (cells, for_gpus.max(for_cores))
+        let (slots, cores) = (u64::from(host.slots), u64::from(host.cores.max(1)));
+        let for_gpus =
+            sum(&|need| need.gpus.into()).div_ceil((gpus.unwrap_or(cells) / cells).into());
+        // In parts of a host that a slot and a core are both whole numbers of.
+        let parts = sum(&|need| match need.cores {
+            ..=1 => cores,
+            wanted => u64::from(wanted) * slots,
+        });
+        let for_cores = parts.saturating_mul(cells.into()).div_ceil(slots * cores);
+        (cells, for_gpus.max(for_cores).min(u32::MAX.into()) as u32)
     }
 }
 
@@ -56,32 +101,25 @@ impl Launch {
         placement: &Placement,
         ids: &[Option<HostId>],
     ) -> Result<RankNeeds, Failure> {
-        let cores_per_rank = match &self.job.pinning.policy {
-            Policy::Layout(layout) if layout.bind.level <= Level::Core => layout.bind.count,
-            _ => 1,
-        };
-        // Ranks that may share a GPU each use their slot's, and need nothing more.
-        let gpus = match self
-            .job
-            .pinning
-            .gpus
-            .as_ref()
-            .filter(|gpus| !gpus.shared || gpus.per_rank > 1)
+        let (job, indices) = (self.job.clone(), 0..self.job.programs.len());
+        let gpus = match indices
+            .clone()
+            .find_map(|index| own_gpus(job.pinning_of(index)))
         {
             None => None,
-            Some(gpus) => {
-                let wanted = gpus.per_rank.max(1);
+            Some(wanted) => {
                 let used = ids.iter().zip(placement.used_hosts());
                 let used: Vec<_> = used
                     .filter_map(|(id, is_used)| id.filter(|_| is_used))
                     .collect();
-                Some((wanted, self.count_gpus(pool_hosts, &used).await?))
+                Some(self.count_gpus(pool_hosts, &used, wanted).await?)
             }
         };
         Ok(RankNeeds {
             pool_hosts: pool_hosts.clone(),
-            whole_hosts: self.job.fill_hosts,
-            cores_per_rank,
+            programs: indices
+                .map(|index| RankNeed::of_program(&job, index))
+                .collect(),
             gpus,
         })
     }
@@ -92,6 +130,7 @@ impl Launch {
         &mut self,
         pool_hosts: &PoolHosts,
         ids: &[HostId],
+        wanted: &GpuRequest,
     ) -> Result<HashMap<HostId, u32>, Failure> {
         let hosts = || ids.iter().map(|id| &pool_hosts.hosts[id]);
         let runs = (0..).zip(hosts()).map(|(index, host)| Run {
@@ -104,9 +143,9 @@ impl Launch {
             runs: runs.collect(),
         };
         let asked: Vec<_> = ids.iter().copied().map(Some).collect();
-        let mut pinning = rankrun_pinning::BindRequest {
+        let mut pinning = BindRequest {
             policy: Policy::Unbound,
-            gpus: self.job.pinning.gpus.clone(),
+            gpus: Some(wanted.clone()),
             ..Default::default()
         };
         pinning.gpus.iter_mut().for_each(|gpus| gpus.shared = true);

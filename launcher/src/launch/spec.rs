@@ -39,6 +39,9 @@ pub(super) fn validate_placement(job: &Job, placement: &Placement) -> Result<(),
         format!("the placement has {size} ranks; it must have 1 to {MAX_RANKS}")
     } else if !placement.runs.iter().all(is_known) {
         "the placement names a host or a program that the job does not have".into()
+    } else if job.framework.is_some() && job.binds_by_program() {
+        // A framework's ranks find their GPU by local rank, which needs one order for the host.
+        "the programs of a PyTorch or JAX job must have the same binding and GPU flags".into()
     } else if let Some(rank) = absent {
         format!(
             "standard input is to go to rank {rank}, but the last rank is {}",
@@ -195,6 +198,11 @@ pub(crate) fn describe(
         Some(Scheduler::Slurm | Scheduler::Lsf) if hosts.len() > 1 => SPREAD_OVER_HOSTS,
         Some(_) => SPREAD_ON_ONE_HOST,
     };
+    let host_settings = placement.hosts.iter().zip(ids).filter_map(|(host, id)| {
+        let has_settings = host.binding.is_some() || host.interface.is_some();
+        Some((id.filter(|_| has_settings)?, host.clone()))
+    });
+    let host_settings = Vec::from_iter(host_settings);
     Ok(WorldSpec {
         signal_delay,
         programs: programs.collect::<Result<_, _>>()?,
@@ -216,7 +224,8 @@ pub(crate) fn describe(
         // JAX reads Open MPI's names.
         rank_aliases: job.rank_aliases || job.framework == Some(crate::Framework::Jax),
         rendezvous: None,
-        hold: pinning.may_be_refused(),
+        hold: pinning.may_be_refused() || !host_settings.is_empty(),
+        host_settings,
         restarts: Default::default(),
         pinning,
         shares: Vec::new(),

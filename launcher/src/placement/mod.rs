@@ -9,6 +9,8 @@
 //!   allocation, in proportion to their slots.
 //! - Without a number of ranks, every slot gets one.
 //! - The parts of a job continue one walk over the slots, except those that name their own hosts.
+//! - A part with another [`Distribution`] than the one before it starts on the hosts that have the
+//!   fewest ranks so far or, if it goes by slots, on the slots that are left.
 //! - [`RankBy`] only numbers the ranks: it never changes how many a host gets.
 
 mod resolve;
@@ -31,7 +33,7 @@ pub const MAX_RANKS: u32 = 10_000_000;
 ///
 /// let request = PlacementRequest {
 ///     hosts: Some("a,b".parse()?),
-///     parts: vec![PartRequest { ranks: Some(5), hosts: None }],
+///     parts: vec![PartRequest { ranks: Some(5), ..PartRequest::default() }],
 ///     ..PlacementRequest::default()
 /// };
 /// assert_eq!(request.place(&[])?.ranks_by_host(), [3, 2]);
@@ -72,14 +74,37 @@ pub struct PartRequest {
     pub ranks: Option<u32>,
     /// Its own hosts, in place of the job's.
     pub hosts: Option<HostList>,
+    /// How its ranks are spread over the hosts, in place of the job's settings.
+    pub distribution: Option<Distribution>,
+    /// Unless it is empty, what [`PlacementRequest::place`] takes as `cores` for this part.
+    pub cores: Vec<u32>,
+}
+
+/// How ranks are spread over hosts. Each field means what it does in a [`PlacementRequest`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Distribution {
+    /// Consecutive ranks for each distinct host.
+    pub ranks_per_host: Option<u32>,
+    /// Whether ranks are dealt to the hosts one at a time.
+    pub cyclic: bool,
+    /// Whether each entry of a list gets one rank.
+    pub sequential: bool,
+    /// Whether each distinct host counts as its usable cores.
+    pub fill_hosts: bool,
 }
 
 impl Entry {
-    /// The entry that leads back to `host`, with its user and port but without a count.
+    /// The entry that leads back to `host`, with its settings but without a count.
     pub(crate) fn for_host(host: &Host) -> Result<Self, Fault> {
         let mut entry = Self::new(&host.name)?;
         if let Some(port) = host.port {
             entry = entry.with_port(port);
+        }
+        if let Some(binding) = &host.binding {
+            entry = entry.with_binding(binding)?;
+        }
+        if let Some(interface) = &host.interface {
+            entry = entry.with_interface(interface)?;
         }
         match &host.user {
             Some(user) => entry.with_user(user),
@@ -158,6 +183,18 @@ pub enum Error {
         /// The other.
         second: u16,
     },
+    /// One host is listed with two values of `binding=` or `ifhn=`.
+    #[error("{host} is listed with {key}={first} and with {key}={second}; a host has only one")]
+    TwoValues {
+        /// The host.
+        host: String,
+        /// The setting.
+        key: &'static str,
+        /// The value listed first.
+        first: String,
+        /// The other.
+        second: String,
+    },
     /// [`PlacementRequest::needs_cores`] holds, but the cores of this host were not given.
     #[error("the number of ranks depends on the usable cores of {0}, which are not known")]
     UnknownCores(String),
@@ -173,6 +210,16 @@ impl PlacementRequest {
     pub(crate) fn shared_hosts(&self) -> Option<&HostList> {
         let allocated = self.allocation.as_ref().map(|allocation| &allocation.hosts);
         self.hosts.as_ref().or(allocated)
+    }
+
+    /// How the ranks of the part at `index` are spread.
+    pub(crate) fn distribution_of(&self, index: usize) -> Distribution {
+        self.parts[index].distribution.unwrap_or(Distribution {
+            ranks_per_host: self.ranks_per_host,
+            cyclic: self.cyclic,
+            sequential: self.sequential,
+            fill_hosts: self.fill_hosts,
+        })
     }
 
     /// The excluded names that match none of the job's hosts, as a mistyped one does.
@@ -191,7 +238,10 @@ impl PlacementRequest {
 
     /// Whether the number of ranks depends on the hosts' usable cores.
     pub fn needs_cores(&self) -> bool {
-        (self.fill_hosts || self.parts.iter().any(|part| part.ranks.is_none()))
+        let may_need = |index: usize| {
+            self.parts[index].ranks.is_none() || self.distribution_of(index).fill_hosts
+        };
+        (0..self.parts.len()).any(may_need)
             && resolve::resolve(self).is_ok_and(|job| job.groups.iter().any(|g| g.needs_cores()))
     }
 

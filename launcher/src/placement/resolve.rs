@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
-use super::{Error, Host, PlacementRequest};
+use super::{Distribution, Error, Host, PlacementRequest};
 use crate::hosts::{Entry, HostList, LOCALHOST, NameIndex, ThisHost, fold, key};
 
 /// A request's distinct hosts, and the lists that refer to them.
@@ -17,7 +17,11 @@ pub(super) struct Resolved {
 
 /// One list of hosts, and the parts that walk over it.
 pub(super) struct Group {
+    /// Never empty.
     pub(super) parts: Vec<usize>,
+    pub(super) distribution: Distribution,
+    /// Whether the list is the job's, which other groups may walk over too.
+    pub(super) is_shared: bool,
     /// Never empty. For each entry of the list, its index into the hosts and its slots.
     pub(super) entries: Vec<(u32, Slots)>,
     /// Whether the slots are only weights, by which the ranks are cut into one block a host.
@@ -32,6 +36,11 @@ pub(super) enum Slots {
 }
 
 impl Group {
+    /// Whether the list's slots decide how many ranks a host gets.
+    pub(super) fn goes_by_slots(&self) -> bool {
+        self.distribution.ranks_per_host.is_none() && !self.distribution.fill_hosts
+    }
+
     pub(super) fn needs_cores(&self) -> bool {
         self.entries
             .iter()
@@ -43,7 +52,16 @@ pub(super) fn resolve(request: &PlacementRequest) -> Result<Resolved, Error> {
     if request.parts.is_empty() {
         return Err(Error::NoParts);
     }
-    if request.ranks_per_host == Some(0) || request.parts.iter().any(|p| p.ranks == Some(0)) {
+    let counts = |index: usize| {
+        [
+            request.parts[index].ranks,
+            request.distribution_of(index).ranks_per_host,
+        ]
+    };
+    if (0..request.parts.len())
+        .flat_map(counts)
+        .any(|count| count == Some(0))
+    {
         return Err(Error::NoRanks);
     }
     let here: HostList = Entry::new(LOCALHOST).into_iter().collect();
@@ -51,8 +69,10 @@ pub(super) fn resolve(request: &PlacementRequest) -> Result<Resolved, Error> {
     let job_list = request.shared_hosts();
 
     let mut lists: Vec<(&HostList, Vec<usize>)> = Vec::new();
-    let mut shared = None;
+    let mut shared: Option<usize> = None;
+    let rule = |index: usize| (request.distribution_of(index), &request.parts[index].cores);
     for (index, part) in request.parts.iter().enumerate() {
+        shared.take_if(|last| part.hosts.is_none() && rule(lists[*last].1[0]) != rule(index));
         let mut add = |list| {
             lists.push((list, Vec::new()));
             lists.len() - 1
@@ -66,9 +86,8 @@ pub(super) fn resolve(request: &PlacementRequest) -> Result<Resolved, Error> {
 
     let mut resolver = Resolver::new(request);
     let mut groups = Vec::new();
-    for (position, (list, parts)) in lists.into_iter().enumerate() {
-        let is_default = job_list.is_none() && shared == Some(position);
-        groups.push(resolver.group(list, parts, is_default)?);
+    for (list, parts) in lists {
+        groups.push(resolver.group(list, parts)?);
     }
     Ok(Resolved {
         hosts: resolver.hosts,
@@ -217,16 +236,30 @@ impl<'a> Resolver<'a> {
                 });
             }
         }
+        for (key, known, listed) in [
+            ("binding", &mut host.binding, entry.binding()),
+            ("ifhn", &mut host.interface, entry.interface()),
+        ] {
+            if let Some(second) = listed
+                && let first = known.get_or_insert_with(|| second.into())
+                && first != second
+            {
+                return Err(Error::TwoValues {
+                    host: host.name.clone(),
+                    key,
+                    first: first.clone(),
+                    second: second.into(),
+                });
+            }
+        }
         Ok(position)
     }
 
-    fn group(
-        &mut self,
-        list: &'a HostList,
-        parts: Vec<usize>,
-        is_default: bool,
-    ) -> Result<Group, Error> {
+    fn group(&mut self, list: &'a HostList, parts: Vec<usize>) -> Result<Group, Error> {
         let request = self.request;
+        let distribution = request.distribution_of(parts[0]);
+        let is_shared = request.parts[parts[0]].hosts.is_none();
+        let is_default = is_shared && request.shared_hosts().is_none();
         let identities: Vec<Identity> = list.names().map(|name| self.identify(name)).collect();
         let mut distinct = HashSet::new();
         let has_repeats = !identities.iter().all(|identity| distinct.insert(identity));
@@ -237,10 +270,10 @@ impl<'a> Resolver<'a> {
         let size_is_given = parts
             .iter()
             .all(|&part| request.parts[part].ranks.is_some());
-        let fills = request.fill_hosts && request.ranks_per_host.is_none();
-        let sequential = request.sequential && request.ranks_per_host.is_none();
-        let in_blocks =
-            request.ranks_per_host.is_none() && !(fills || sequential || has_repeats || has_counts);
+        let fills = distribution.fill_hosts && distribution.ranks_per_host.is_none();
+        let sequential = distribution.sequential && distribution.ranks_per_host.is_none();
+        let in_blocks = distribution.ranks_per_host.is_none()
+            && !(fills || sequential || has_repeats || has_counts);
 
         let mut entries = Vec::new();
         let (mut known_slots, mut filled) = (HashMap::new(), HashSet::new());
@@ -258,7 +291,7 @@ impl<'a> Resolver<'a> {
                 entry.name()
             };
             let host = self.add(identity, name, entry)?;
-            if request.ranks_per_host.is_some() && known_slots.contains_key(&host) {
+            if distribution.ranks_per_host.is_some() && known_slots.contains_key(&host) {
                 continue;
             }
             if fills {
@@ -266,7 +299,7 @@ impl<'a> Resolver<'a> {
                 continue;
             }
             // Where names repeat, as in lines taken from a nodefile, each line is one slot.
-            let known = request
+            let known = distribution
                 .ranks_per_host
                 .or(entry.slots())
                 .or(has_repeats.then_some(1))
@@ -300,6 +333,8 @@ impl<'a> Resolver<'a> {
         }
         Ok(Group {
             parts,
+            distribution,
+            is_shared,
             entries,
             in_blocks,
         })

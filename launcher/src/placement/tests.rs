@@ -14,7 +14,7 @@ fn list(text: &str) -> HostList {
 fn request(hosts: &str, sizes: &[u32]) -> PlacementRequest {
     let part = |&size: &u32| PartRequest {
         ranks: (size > 0).then_some(size),
-        hosts: None,
+        ..PartRequest::default()
     };
     PlacementRequest {
         hosts: (!hosts.is_empty()).then(|| list(hosts)),

@@ -17,16 +17,22 @@ pub(super) fn runs(
     resolved: &Resolved,
     cores: &[u32],
 ) -> Result<Vec<Run>, Error> {
-    let mut sizes = vec![0; request.parts.len()];
+    let asked = request.parts.iter().map(|part| part.ranks.unwrap_or(0));
+    let mut sizes = Vec::from_iter(asked.map(u64::from));
     let mut laps = Vec::new();
     for group in &resolved.groups {
-        let lap = lap(group, resolved, cores)?;
-        size_parts(
-            request,
-            group,
-            lap.iter().map(|(_, slots)| slots).sum(),
-            &mut sizes,
-        );
+        let own = &request.parts[group.parts[0]].cores;
+        let lap = lap(group, resolved, if own.is_empty() { cores } else { own })?;
+        let mut slots: u64 = lap.iter().map(|(_, slots)| slots).sum();
+        if group.is_shared && group.goes_by_slots() {
+            let others = resolved.groups.iter();
+            let others = others.filter(|other| other.is_shared && other.parts != group.parts);
+            let taken = others
+                .flat_map(|other| &other.parts)
+                .map(|&part| sizes[part]);
+            slots = slots.saturating_sub(taken.sum());
+        }
+        size_parts(request, group, slots, &mut sizes);
         laps.push(lap);
     }
     let size = sizes.iter().sum();
@@ -36,10 +42,26 @@ pub(super) fn runs(
 
     let mut runs: Vec<Run> = Vec::new();
     for (group, mut lap) in resolved.groups.iter().zip(laps) {
+        // The ranks that earlier groups have put on each host of the job's list.
+        let mut load = Vec::new();
+        if group.is_shared && !runs.is_empty() {
+            load = vec![0; resolved.hosts.len()];
+            let is_shared = |run: &&Run| request.parts[run.part as usize].hosts.is_none();
+            for run in runs.iter().filter(is_shared) {
+                load[run.host as usize] += u64::from(run.count);
+            }
+        }
+        if !load.is_empty() && (group.in_blocks || !group.goes_by_slots()) {
+            lap.sort_by_key(|&(host, _)| load[host as usize]);
+            load.clear();
+        }
         if group.in_blocks {
             lap = blocks(&lap, group.parts.iter().map(|&part| sizes[part]).sum());
         }
-        let mut walk = Walk::new(lap, request.cyclic);
+        let mut walk = Walk::new(lap, group.distribution.cyclic);
+        if !load.is_empty() {
+            walk.skip(load);
+        }
         for &part in &group.parts {
             let size = sizes[part];
             let mut renumbered = request.rank_by.map(|rank_by| {
@@ -134,6 +156,16 @@ impl Walk {
             lap,
             ahead: VecDeque::new(),
             cyclic,
+        }
+    }
+
+    /// Starts with a lap that lacks `taken` slots of each host.
+    fn skip(&mut self, mut taken: Vec<u64>) {
+        for &(host, slots) in &self.lap {
+            let skipped = slots.min(taken[host as usize]);
+            taken[host as usize] -= skipped;
+            self.ahead
+                .extend((skipped < slots).then_some((host, slots - skipped)));
         }
     }
 

@@ -187,7 +187,9 @@ impl Spawns {
             error,
         };
         let program = program_of(&parent.spec, rank);
-        let job = spawn::child_job(&launch.job, program, programs, files, &self.room(worlds));
+        let pinning = (parent.spec.pinning).for_children(&parent.spec.world.name, rank);
+        let room = self.room(launch, worlds);
+        let job = spawn::child_job(&launch.job, program, pinning, programs, files, &room);
         let mut job = job.map_err(|error| refuse(error.to_string()))?;
         // The placement is fixed at once, so that the next spawn counts these ranks as load.
         let placement = launch.placement_request(&job).place(&[]);
@@ -236,7 +238,7 @@ impl Spawns {
     }
 
     /// The launch's hosts, with the ranks that run on each or are about to.
-    fn room<'a>(&'a self, worlds: &'a Worlds) -> HostLoad<'a> {
+    fn room<'a>(&'a self, launch: &Launch, worlds: &'a Worlds) -> HostLoad<'a> {
         let mut load = HashMap::new();
         let mut add = |name, count: u32| *load.entry(name).or_default() += u64::from(count);
         for (_, world) in worlds.running() {
@@ -250,7 +252,7 @@ impl Spawns {
             }
         }
         HostLoad {
-            hosts: &self.first_placement.hosts,
+            hosts: launch.hosts_for_children(&self.first_placement),
             load,
         }
     }

@@ -221,7 +221,7 @@ fn link_frames() {
 fn place(request: PlacementRequest) {
     let parts = vec![PartRequest {
         ranks: Some(5),
-        hosts: None,
+        ..PartRequest::default()
     }];
     if let Ok(placement) = (PlacementRequest { parts, ..request }).place(&[]) {
         assert_eq!(placement.ranks_by_host().iter().sum::<u32>(), 5);

@@ -83,6 +83,17 @@ impl Grant {
         })
     }
 
+    /// Leaves out the GPUs that are in `taken`, but keeps at least `enough`: those that are in it
+    /// least often. GPUs that the request lists all stay.
+    pub(crate) fn keep_least_used(&mut self, taken: &[String], enough: usize) {
+        let users = |gpu: &Device| taken.iter().filter(|name| **name == gpu.name).count();
+        if let Division::Groups(_) = self.division {
+            self.gpus.sort_by_key(users);
+            let free = self.gpus.partition_point(|gpu| users(gpu) == 0);
+            self.gpus.truncate(free.max(enough));
+        }
+    }
+
     /// The GPUs of ranks with these masks: the nearest, unless the request lists them.
     pub(crate) fn nearest(&self, masks: &[Option<CpuSet>]) -> Vec<Vec<usize>> {
         let (group, picks) = match &self.division {

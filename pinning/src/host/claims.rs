@@ -35,6 +35,7 @@ use nix::{
 use procfs_core::{FromRead, process::Stat};
 
 use super::limits::read;
+use super::worlds::WorldEntry;
 use crate::model::CpuSet;
 
 /// The memfd's name, and the start of the socket's.
@@ -46,6 +47,8 @@ const MAX_LISTING_BYTES: u64 = 4 << 20;
 #[derive(Debug, Default)]
 pub struct CpuClaim {
     _socket_and_memfd: Option<(OwnedFd, File)>,
+    /// Keeps the ranks that the launch itself spawns off those CPUs, and off its GPUs.
+    pub(super) world: Option<WorldEntry>,
 }
 
 impl CpuClaim {
@@ -65,6 +68,7 @@ impl CpuClaim {
         };
         Self {
             _socket_and_memfd: publish().ok(),
+            world: None,
         }
     }
 }

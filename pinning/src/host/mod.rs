@@ -9,8 +9,10 @@ mod gpu_probe;
 mod gpu_timeout;
 mod hwloc;
 mod limits;
+mod worlds;
 
 use std::{
+    borrow::Cow,
     path::Path,
     sync::{Mutex, PoisonError},
     thread,
@@ -115,11 +117,29 @@ pub fn plan_on_this_host(
 
 /// As [`plan_on_this_host`], but avoids the cores of the user's other launches as [`plan_beside`] does.
 /// Keep the claim while the ranks run. All callers that plan for one launch pass the same `launch`,
-/// which no other launch has.
+/// which no other launch has; a spawned world has it in its request. Such a world also avoids the
+/// cores and GPUs of its launch's other worlds, for as long as this process keeps their claims.
 ///
-/// It takes no lock. Of two launches that choose the same cores at once, at least one sees the
+/// Launches share no lock. Of two launches that choose the same cores at once, at least one sees the
 /// other's claim after publishing its own, and plans again.
 pub fn plan_and_claim(
+    request: &BindRequest,
+    ranks: &[u32],
+    env: Env,
+    launch: &str,
+) -> Result<(HostPlan, CpuClaim), Error> {
+    let launch = request.spawned_in.as_deref().unwrap_or(launch);
+    let (mut request, mut _one_spawn_at_a_time) = (Cow::Borrowed(request), None);
+    if request.spawned_in.is_some() {
+        let (running, guard) = worlds::running_ranks(launch);
+        (request.to_mut().running, _one_spawn_at_a_time) = (running, Some(guard));
+    }
+    let (plan, mut claim) = plan_beside_other_launches(&request, ranks, env, launch)?;
+    claim.world = Some(worlds::WorldEntry::new(launch, &plan));
+    Ok((plan, claim))
+}
+
+fn plan_beside_other_launches(
     request: &BindRequest,
     ranks: &[u32],
     env: Env,
@@ -169,6 +189,8 @@ pub fn plan_and_claim(
 pub fn planning_may_block(request: &BindRequest, ranks: usize) -> bool {
     let binds = || Unbound::decide(request, ranks, usize::MAX, numa_nodes).is_none();
     request.gpus.is_some()
+        || request.spawned_in.is_some()
+        || !request.programs.is_empty()
         || request.near_device.is_some()
         || neighbours::may_move(request) && binds()
         || !hwloc::is_loaded(request) && (names_objects(request) || binds())
@@ -195,9 +217,11 @@ fn host_for(request: &BindRequest, ranks: &[u32]) -> Result<Option<HostResources
         && request.gpus.is_none()
         && request.near_device.is_none()
         && !request.describe
+        && request.programs.is_empty()
+        && request.running.iter().all(|rank| rank.cpus.is_empty())
         && !names_objects(request);
     let narrows = request.allow_cpus.is_some() || request.exclude_cpus.is_some();
-    if simple && !narrows && ranks.len() <= 1 {
+    if simple && !narrows && ranks.len() + request.running.len() <= 1 {
         return Ok(None);
     }
 

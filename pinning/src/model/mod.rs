@@ -8,6 +8,7 @@ mod gpu_file;
 mod host;
 mod machine;
 mod policy;
+mod program;
 mod request;
 
 pub(crate) use self::cpuset::parse_list;
@@ -22,6 +23,7 @@ pub use self::{
     policy::{
         Amount, DomainOrder, Layout, Level, Place, Policy, RankOrder, Rotation, Span, ThreadOrder,
     },
+    program::{ProgramBinding, RunningRank},
     request::{BindRequest, GpuRequest, Memory, Share},
 };
 

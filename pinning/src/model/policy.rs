@@ -34,6 +34,13 @@ pub enum Policy {
     ByRank(BTreeMap<u32, Place>),
 }
 
+impl Policy {
+    /// Whether it lists each rank's CPUs.
+    pub fn lists_cpus(&self) -> bool {
+        matches!(self, Self::Listed { .. } | Self::ByRank(_))
+    }
+}
+
 /// A kind of object in a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names are hwloc's")]

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, GpuBind, GpuFile, Place, Policy, RankOrder, Span};
+use super::{
+    CpuSet, GpuBind, GpuFile, Place, Policy, ProgramBinding, RankOrder, RunningRank, Span,
+};
 
 /// What a job asks of one host. The default asks for the default binding and nothing else.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,6 +42,14 @@ pub struct BindRequest {
     pub oversubscribe: bool,
     /// No rank will start, so other launches need not avoid the planned CPUs.
     pub dry_run: bool,
+    /// The object of `--map-by`, which also goes with [a host's own binding](Self::with_host_binding).
+    pub mapping: Option<String>,
+    /// Empty, or the binding of every rank; see [`with_programs`](Self::with_programs).
+    pub programs: Vec<ProgramBinding>,
+    /// For a spawned world, the name of its launch's first world.
+    pub spawned_in: Option<String>,
+    /// The launch's ranks that already run on this host. [`crate::plan_and_claim`] fills this in.
+    pub running: Vec<RunningRank>,
 }
 
 /// Some of a host's slots. Each slot stands for an equal part of its cores and GPUs.
@@ -87,12 +97,13 @@ pub struct GpuRequest {
 
 impl BindRequest {
     /// The request as it holds on one host. `pick` gives that host's position among some names.
-    pub fn on_host(&self, pick: impl FnOnce(&[&str]) -> Option<usize>) -> Self {
+    pub fn on_host(&self, pick: impl Fn(&[&str]) -> Option<usize>) -> Self {
         let mut request = self.clone();
-        if let Some(gpus) = &mut request.gpus
-            && let Some(file) = gpus.file.take()
-        {
-            gpus.granted = Some(file.on_host(pick));
+        let of_programs = request.programs.iter_mut().flat_map(|it| &mut it.gpus);
+        for gpus in request.gpus.iter_mut().chain(of_programs) {
+            if let Some(file) = gpus.file.take() {
+                gpus.granted = Some(file.on_host(&pick));
+            }
         }
         request
     }
@@ -100,12 +111,12 @@ impl BindRequest {
     /// Whether it names something that a host may lack. If so, no rank should start anywhere
     /// before every host has a plan.
     pub fn may_be_refused(&self) -> bool {
-        matches!(self.policy, Policy::Listed { .. } | Policy::ByRank(_))
+        self.names_cpus()
+            || !self.programs.is_empty()
             || self.needs_caches()
             || self.needs_gpus()
             || self.near_device.is_some()
             || self.memory.is_some()
-            || self.cpu_set.is_some()
             || self.allow_cpus.is_some()
             || self.exclude_cpus.is_some()
     }
@@ -117,13 +128,16 @@ impl BindRequest {
 
     /// Whether the plan depends on where the caches are. They are most of a topology's load time.
     pub(crate) fn needs_caches(&self) -> bool {
-        let Policy::Layout(layout) = &self.policy else {
-            return false;
-        };
-        layout.bind.level.is_cache()
-            || layout.map.level.is_cache()
-            || layout.rotation.is_some()
-            || matches!(layout.order, RankOrder::Round(level) if level.is_cache())
+        let of_programs = self.programs.iter().map(|program| &program.policy);
+        of_programs.chain([&self.policy]).any(|policy| {
+            let Policy::Layout(layout) = policy else {
+                return false;
+            };
+            layout.bind.level.is_cache()
+                || layout.map.level.is_cache()
+                || layout.rotation.is_some()
+                || matches!(layout.order, RankOrder::Round(level) if level.is_cache())
+        })
     }
 
     pub(crate) fn origin(&self) -> String {

@@ -90,6 +90,12 @@ impl MappingSettings {
         out: &mut Resolved,
     ) -> Result<Option<Choice>, BindOptionsError> {
         let (bind, map) = self.parse(out)?;
+        let maps_by_object = map.by.is_some() && map.ranks_per_object.is_none();
+        let mapping = self
+            .map
+            .as_ref()
+            .filter(|_| maps_by_object && map.width.is_none());
+        out.request.mapping = mapping.map(|mapping| mapping.value.clone());
         let ranking = self.rank.as_ref().map(|rank| parse_rank(rank, out));
         let ranking = ranking.transpose()?;
         let scatters = ranking.is_some_and(Ranking::scatters);

@@ -4,6 +4,7 @@
 //! or named in [`Resolved::without_effect`], except a file's default that something overrides.
 
 mod grammar;
+mod host_file;
 mod intel;
 mod mapping;
 mod pals;
@@ -13,7 +14,7 @@ mod rankfile;
 
 use std::{cmp::Reverse, fmt, path::PathBuf};
 
-pub use self::peers::Peer;
+pub use self::{host_file::host_binding, peers::Peer};
 use crate::model::{
     BindRequest, CpuSet, Env, Layout, Level, Memory, Place, Policy, Span, ThreadOrder,
 };

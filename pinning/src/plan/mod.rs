@@ -2,6 +2,8 @@
 //!
 //! Every mask is made of usable threads, and none is empty.
 
+mod gpus;
+mod groups;
 mod layout;
 mod memory;
 pub(crate) mod neighbours;
@@ -19,7 +21,6 @@ pub use self::{
     neighbours::plan_beside,
     oversubscription::Oversubscription,
 };
-use crate::gpu::Grant;
 use crate::model::{
     BindRequest, CpuSet, Env, Error, HostResources, Level, Machine, Place, Policy, ThreadOrder,
 };
@@ -42,6 +43,9 @@ pub struct HostPlan {
     pub oversubscription: Option<Oversubscription>,
     /// The machine and its usable CPUs, if the request asked for a description.
     pub machine: Option<(Arc<Machine>, CpuSet)>,
+    /// With a description, the settings that chose the binding on this host, as written. Those of
+    /// different programs have ` : ` between them.
+    pub origin: Option<String>,
 }
 
 /// What one rank gets.
@@ -103,64 +107,44 @@ pub fn plan(
     ranks: &[u32],
     env: Env,
 ) -> Result<HostPlan, Error> {
-    let usable = Usable::new(request, host)?;
-    let count = ranks.len();
-    let nodes = || Level::Numa.objects(&host.machine.threads).count();
-    let unbound = Unbound::decide(request, count, usable.threads.len(), nodes);
-    let mut masks = match unbound {
-        Some(_) => vec![None; count],
-        None => masks(request, host, &usable, ranks)?,
-    };
+    let mut groups = groups::bind(request, host, ranks)?;
+    let mut plans = vec![RankPlan::default(); ranks.len()];
+    gpus::assign(request, host, &mut groups, env, &mut plans)?;
 
-    let mut plans = vec![RankPlan::default(); count];
-    let grant = match request.gpus.as_ref().filter(|_| count > 0) {
-        Some(wanted) => match Grant::new(wanted, request.share.as_ref(), host, count, env) {
-            Err(_) if wanted.optional => None,
-            grant => Some(grant?),
-        },
-        None => None,
+    let usable = match &groups[..] {
+        [only] => Usable::new(&only.request, host)?,
+        _ => Usable::new(request, host)?,
     };
-    if let Some(grant) = grant {
-        let mut picks = grant.nearest(&masks);
-        let may_move = request.policy == Policy::Auto && request.needs_gpus();
-        if may_move && grant.any_on_other_socket(&masks, &picks) {
-            // The default may move the ranks to where the GPUs are.
-            let in_order = grant.nearest(&vec![None; count]);
-            let regions: Vec<_> = in_order.iter().map(|gpus| grant.sockets(gpus[0])).collect();
-            if let Some(moved) = split::within_regions(&usable.threads, &regions) {
-                masks = moved.into_iter().map(Some).collect();
-                picks = grant.nearest(&masks);
-            }
-        }
-        for (plan, own) in plans.iter_mut().zip(grant.assign(&picks)) {
-            (plan.gpus, plan.gpu_ordinals, plan.env) = (own.names, own.ordinals, own.env);
-        }
-    }
-
-    let load = oversubscription::measure(request, host, &usable, &masks);
+    let load = oversubscription::measure_groups(request, host, &usable, &groups);
     let yields = YIELD_SETTINGS
         .iter()
         .filter(|(name, _)| load.outnumbered && env(name).is_none());
     let yields: Vec<_> = yields
         .map(|&(name, value)| (name.into(), value.into()))
         .collect();
-    let narrowed = usable.narrowed.then_some(&usable.cpus);
-    for (local, (plan, mask)) in plans.iter_mut().zip(masks).enumerate() {
-        plan.pinned = mask.is_some() || usable.confined;
-        plan.cpus = mask.or_else(|| narrowed.cloned());
-        plan.env.extend_from_slice(&yields);
-        if let Some(memory) = &request.memory {
-            let cpus = plan.cpus.as_ref().unwrap_or(&usable.cpus);
-            plan.memory = memory::policy(memory, &host.machine, local, cpus)?;
+    let unbound = groups.iter().map(|group| group.unbound).reduce(Option::and);
+    let origin = request.describe.then(|| groups::origin(&groups));
+    for group in groups {
+        let narrowed = group.usable.narrowed.then_some(&group.usable.cpus);
+        for (index, (local, mask)) in group.locals.into_iter().zip(group.masks).enumerate() {
+            let plan = &mut plans[local];
+            plan.pinned = mask.is_some() || group.usable.confined;
+            plan.cpus = mask.or_else(|| narrowed.cloned());
+            plan.env.extend_from_slice(&yields);
+            if let Some(memory) = &group.request.memory {
+                let cpus = plan.cpus.as_ref().unwrap_or(&group.usable.cpus);
+                plan.memory = memory::policy(memory, &host.machine, index, cpus)?;
+            }
         }
     }
     Ok(HostPlan {
         ranks: plans,
-        unbound,
+        unbound: unbound.flatten(),
         oversubscription: load.oversubscription.filter(|_| !request.oversubscribe),
         machine: request
             .describe
             .then(|| (host.machine.clone(), usable.cpus)),
+        origin,
     })
 }
 
@@ -217,7 +201,8 @@ fn masks(
         } => split::varied(threads, count, cyclic, first_threads),
         Policy::Layout(layout) => {
             layout::check_levels(request, layout, threads)?;
-            match &host.machine.near_device {
+            let near = host.machine.near_device.as_ref();
+            match near.filter(|_| request.near_device.is_some()) {
                 Some(near) => layout::lay_out(layout, &layout::nearest_first(threads, near), count),
                 None => layout::lay_out(layout, threads, count),
             }

@@ -12,9 +12,7 @@ use crate::model::{
 
 /// Whether the binding leaves the choice of CPUs to the planner. A pool's shares do not overlap.
 pub(crate) fn may_move(request: &BindRequest) -> bool {
-    !matches!(request.policy, Policy::Listed { .. } | Policy::ByRank(_))
-        && request.cpu_set.is_none()
-        && request.share.is_none()
+    !request.names_cpus() && request.share.is_none()
 }
 
 /// The CPUs to which a plan binds ranks.
@@ -134,6 +132,7 @@ fn sharing(
     (is_reported && !cpus.is_empty()).then(|| Oversubscription {
         ranks: masks(plan).filter(|mask| mask.intersects(&cpus)).count() as u32,
         need: need(request),
+        is_total: false,
         cores: count(&host.machine.threads, Level::Core, &cpus) as u32,
         cpus,
         limiter: Limiter::OtherLaunch,

@@ -7,6 +7,7 @@ use std::{collections::HashMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
+use super::groups::{self, Group};
 use super::usable::Usable;
 use crate::model::{BindRequest, CpuSet, HostResources, Level, Limiter, Policy, Quota, Thread};
 
@@ -17,6 +18,8 @@ pub struct Oversubscription {
     pub ranks: u32,
     /// What each asked for: so many cores or hardware threads.
     pub need: (Level, u32),
+    /// The ranks are of programs with different bindings, and `need` is that of all together.
+    pub is_total: bool,
     /// The cores that they have between them.
     pub cores: u32,
     /// The hardware threads of those cores that they may use.
@@ -31,6 +34,7 @@ impl fmt::Display for Oversubscription {
         let Self {
             ranks,
             need: (level, width),
+            is_total,
             cores,
             cpus,
             limiter,
@@ -49,6 +53,7 @@ impl fmt::Display for Oversubscription {
             );
         }
         match (ranks, width) {
+            _ if *is_total => write!(f, "{ranks} ranks want {width} {level}s in all but share")?,
             (1, _) => write!(f, "1 rank wants {width} {level}s but has")?,
             (_, 1) => write!(f, "{ranks} ranks share")?,
             _ => write!(f, "{ranks} ranks want {width} {level}s each but share")?,
@@ -105,7 +110,73 @@ pub(super) fn need(request: &BindRequest) -> (Level, u32) {
     }
 }
 
-pub(super) fn measure(
+/// The load of all of a host's ranks. `usable` is what the groups have between them.
+pub(super) fn measure_groups(
+    request: &BindRequest,
+    host: &HostResources,
+    usable: &Usable,
+    groups: &[Group<'_>],
+) -> Load {
+    let alone = |group: &Group<'_>| measure(&group.request, host, usable, &group.masks);
+    let ranks: usize = groups.iter().map(|group| group.locals.len()).sum();
+    if let [only] = groups {
+        // Spawned ranks often take the cores of idle parents, so that is not reported.
+        let mut load = alone(only);
+        let running = request.running.iter().map(|rank| &rank.cpus);
+        load.outnumbered |= !request.running.is_empty()
+            && (ranks + request.running.len() > usable.threads.len()
+                || running
+                    .flat_map(CpuSet::iter)
+                    .collect::<CpuSet>()
+                    .intersects(&only.cpus()));
+        return load;
+    }
+
+    let count_threads = groups.iter().any(Group::counts_threads);
+    let as_one = BindRequest {
+        count_threads,
+        scheduled: request.scheduled,
+        ..BindRequest::default()
+    };
+    let mut load = measure(&as_one, host, usable, &vec![None; ranks]);
+    for own in groups.iter().map(alone) {
+        load.outnumbered |= own.outnumbered;
+        load.oversubscription = load.oversubscription.or(own.oversubscription);
+    }
+    let cpus = Vec::from_iter(groups.iter().map(Group::cpus));
+    let all: CpuSet = cpus.iter().flat_map(CpuSet::iter).collect();
+    if all.len() < cpus.iter().map(CpuSet::len).sum::<usize>() {
+        let level = if count_threads {
+            Level::Thread
+        } else {
+            Level::Core
+        };
+        let wanted: usize = groups.iter().map(|group| group.wants(level)).sum();
+        let is_short = wanted > level.objects(&usable.threads).count();
+        let (threads, limiter) = match is_short {
+            true => (
+                usable.threads.clone(),
+                usable.limiter.clone().unwrap_or(Limiter::Hardware),
+            ),
+            false => (
+                all.select(&usable.threads),
+                Limiter::Setting(groups::origin(groups)),
+            ),
+        };
+        load.outnumbered = true;
+        load.oversubscription = Some(Oversubscription {
+            ranks: ranks as u32,
+            need: (level, if is_short { wanted as u32 } else { 1 }),
+            is_total: is_short,
+            cores: Level::Core.objects(&threads).count() as u32,
+            cpus: threads.iter().collect(),
+            limiter,
+        });
+    }
+    load
+}
+
+fn measure(
     request: &BindRequest,
     host: &HostResources,
     usable: &Usable,
@@ -118,6 +189,7 @@ pub(super) fn measure(
     let oversubscription = |ranks: usize, threads: &[Thread], limiter| Oversubscription {
         ranks: ranks as u32,
         need,
+        is_total: false,
         cores: Level::Core.objects(threads).count() as u32,
         cpus: threads.iter().collect(),
         limiter,

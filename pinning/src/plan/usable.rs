@@ -66,6 +66,15 @@ impl Usable {
         Ok(usable)
     }
 
+    /// Keeps the ranks to `region`, which is a part of the usable CPUs and not empty.
+    pub(super) fn confine(&mut self, region: &CpuSet) {
+        if *region != self.cpus {
+            self.threads = region.select(&self.threads);
+            self.cpus = region.clone();
+            (self.narrowed, self.confined) = (true, true);
+        }
+    }
+
     fn narrow(&mut self, to: &CpuSet, limiter: Limiter) -> Result<(), Error> {
         let cpus = self.cpus.and(to);
         if cpus.is_empty() {
@@ -79,10 +88,8 @@ impl Usable {
             });
         }
         if cpus != self.cpus {
-            self.threads = cpus.select(&self.threads);
-            self.cpus = cpus;
+            self.confine(&cpus);
             self.limiter = Some(limiter);
-            (self.narrowed, self.confined) = (true, true);
         }
         Ok(())
     }

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use nix::unistd::Pid;
+use rankrun_pinning::BindRequest;
 use rankrun_tree::host_names;
-use rankrun_tree::protocol::{HostId, Phase, WorldSpec};
+use rankrun_tree::protocol::{Host, HostId, Phase, WorldSpec};
 
 /// One rank on this host.
 #[derive(Clone, Copy, Debug)]
@@ -48,13 +49,23 @@ impl LocalRanks {
     }
 
     /// How these ranks are to be bound: the world's request, narrowed to this host and its share.
-    pub(crate) fn pinning_request(&self, spec: &WorldSpec) -> rankrun_pinning::BindRequest {
+    pub(crate) fn pinning_request(&self, spec: &WorldSpec) -> BindRequest {
         let (id, name) = &spec.hosts[self.host];
         let mut request = host_names::request_on(&spec.pinning, name);
         if let Some((_, share)) = spec.shares.iter().find(|(host, _)| host == id) {
             request.share = Some(share.clone());
         }
-        request
+        let binding = self
+            .host_settings(spec)
+            .and_then(|it| it.binding.as_deref());
+        request.with_host_binding(binding)
+    }
+
+    /// This host, if its line of the host list has settings for the ranks.
+    pub(crate) fn host_settings<'a>(&self, spec: &'a WorldSpec) -> Option<&'a Host> {
+        let (id, _) = spec.hosts[self.host];
+        let (_, host) = spec.host_settings.iter().find(|(host, _)| *host == id)?;
+        Some(host)
     }
 
     /// The pids of the ranks that run.

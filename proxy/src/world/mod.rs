@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod ending;
+mod interface;
 mod orders;
 mod prepare;
 mod processes;

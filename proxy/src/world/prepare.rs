@@ -11,7 +11,7 @@ use rankrun_process::threads;
 use rankrun_tree::protocol::{HostError, Order, Report, Target, WorldSpec};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Start;
+use super::{Start, interface};
 use crate::output::{OutputPipe, Outputs};
 use crate::ranks::environment::{self, UserEnvironments};
 use crate::ranks::executable;
@@ -130,7 +130,8 @@ pub(crate) async fn plan_only(
     Ok(Some(plan))
 }
 
-/// Plans the ranks' CPUs, memory and GPUs, in the environment of the host's first program.
+/// Plans the ranks' CPUs, memory and GPUs, in the environment of the host's first program. The
+/// variables for `ifhn=` travel in the plan too.
 async fn plan(
     spec: &Arc<WorldSpec>,
     local_ranks: &LocalRanks,
@@ -138,19 +139,34 @@ async fn plan(
     is_allocated: bool,
 ) -> Result<(HostPlan, CpuClaim), HostError> {
     let request = local_ranks.pinning_request(spec);
+    let interface = local_ranks
+        .host_settings(spec)
+        .and_then(|it| it.interface.clone());
     let ranks: Vec<_> = local_ranks.ranks.iter().map(|rank| rank.number).collect();
+    let programs: Vec<_> = local_ranks.ranks.iter().map(|rank| rank.program).collect();
     let first = local_ranks.ranks[0].program as usize;
     if is_allocated {
         environment::require_gpu_grant(&request, environments.of_program(first))
             .map_err(|error| HostError::Pinning(error.to_string()))?;
     }
 
-    let may_block = rankrun_pinning::planning_may_block(&request, ranks.len());
+    let may_block =
+        interface.is_some() || rankrun_pinning::planning_may_block(&request, ranks.len());
     let (spec, environments) = (spec.clone(), environments.clone());
     let plan = move || {
         let variable = |name: &str| environments.of_program(first).get_string(name);
         let plan = rankrun_pinning::plan_and_claim(&request, &ranks, &variable, &spec.world.name);
-        plan.map_err(|error| HostError::Pinning(error.to_string()))
+        let (mut plan, claim) = plan.map_err(|error| HostError::Pinning(error.to_string()))?;
+        if let Some(name) = interface {
+            let variables = interface::variables(&name)?;
+            for (plan, &program) in plan.ranks.iter_mut().zip(&programs) {
+                let own = environments.of_program(program as usize);
+                let unset = variables.iter().filter(|(name, _)| own.get(name).is_none());
+                plan.env
+                    .extend(unset.map(|(name, value)| (name.to_string(), value.clone())));
+            }
+        }
+        Ok((plan, claim))
     };
     match may_block {
         true => on_thread(plan).await,

@@ -154,7 +154,7 @@ fn mpi_programs_of_both_families_run_side_by_side_and_spawn() {
         };
         let script = format!(
             "for i in 1 2 3; do rankrun -n 2 {hello} & done | grep -c 'add up to 1'
-            rankrun -n 1 {dynamic} multiple | grep -c 'met 4'"
+            rankrun -n 1 {dynamic} multiple 2> /dev/null | grep -c 'met 4'"
         );
         pool(&bed, "-hosts localhost:4", &script)
             .mpi(mpi)

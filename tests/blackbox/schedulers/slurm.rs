@@ -131,6 +131,17 @@ fn the_tasks_of_one_step_form_a_tree_and_a_killed_leaf_is_named_in_sruns_words()
 }
 
 #[test]
+fn a_heterogeneous_job_has_the_hosts_and_gpus_of_all_its_components() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::with_gpus(&bed, "true");
+    let components = "-N1 -n1 -w a : -N2 --ntasks-per-node=2 --gres=gpu:2";
+    let script = "show='echo $PMI_RANK $(hostname) $CUDA_VISIBLE_DEVICES'
+        rankrun -n 1 sh -c \"$show\" : sh -c \"$show\" && rankrun -host c -n 1 hostname";
+    let ranks = ["0 a", "1 b 0,1", "2 b 0,1", "3 c 0,1", "4 c 0,1", "c"];
+    slurm.batch(components, script).success().lines(ranks);
+}
+
+#[test]
 fn a_proxy_sees_all_the_cpus_of_the_job_and_no_others() {
     let Some(bed) = hosts() else { return };
     let slurm = Slurm::start(&bed);

@@ -189,6 +189,8 @@ pub(super) struct BatchRequest<'a> {
     /// The proxy's executable on this host.
     pub(super) own_executable: &'a Path,
     pub(super) hosts: &'a [String],
+    /// The position of each of `hosts` in the allocation.
+    pub(super) node_ids: Vec<Option<u32>>,
     /// The launcher's host, if it is among `hosts`.
     pub(super) local_host: Option<&'a str>,
 }

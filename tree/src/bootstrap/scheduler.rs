@@ -67,6 +67,7 @@ impl Batches {
                 proxy: &settings.proxy,
                 own_executable: own_executable(settings),
                 hosts: &names,
+                node_ids: members.iter().map(|target| target.host.node_id).collect(),
                 local_host: local.map(|target| &*target.host.name),
             }),
             hosts: names,

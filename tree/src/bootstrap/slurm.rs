@@ -7,6 +7,7 @@
 //! all ranks must share. So the step has a task on the launcher's host too, which only reports its
 //! environment. The proxy there is still forked, and so keeps the caller's descriptors and limits.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::{env, fs};
 
@@ -74,13 +75,39 @@ const WITHHELD: [&str; 24] = [
 
 /// The `srun` that starts one task on each host.
 pub(super) fn batch_command(request: &BatchRequest<'_>) -> BatchCommand {
-    let mut argv = request.config.argv(options(request.hosts), []);
-    argv.extend(Role::SlurmTask.argv(request.proxy));
-    argv.extend(request.local_host.map(OsString::from));
+    let mut argv: Vec<OsString> = Vec::new();
+    for (component, hosts) in by_component(request) {
+        let component = component.map(|index| format!("--het-group={index}").into());
+        let mut section = request.config.argv(options(&hosts).chain(component), []);
+        if !argv.is_empty() {
+            // One srun starts the steps of all components, and a colon stands between them.
+            section[0] = ":".into();
+        }
+        argv.extend(section);
+        argv.extend(Role::SlurmTask.argv(request.proxy));
+        argv.extend(request.local_host.map(OsString::from));
+    }
     BatchCommand {
         argv,
         env: environment(),
     }
+}
+
+/// The hosts, by the component of a heterogeneous job that they belong to. In any other job that is
+/// `None`. The allocation lists the hosts of one component after another.
+fn by_component(request: &BatchRequest<'_>) -> BTreeMap<Option<usize>, Vec<String>> {
+    let size = |index: u32| env::var(format!("SLURM_JOB_NUM_NODES_HET_GROUP_{index}"));
+    let sizes = (0..).map_while(|index| size(index).ok()?.parse::<u32>().ok());
+    let ends = Vec::from_iter(sizes.scan(0u32, |end, size| {
+        *end = end.saturating_add(size);
+        Some(*end)
+    }));
+    let mut components = BTreeMap::<_, Vec<_>>::new();
+    for (host, node_id) in request.hosts.iter().zip(&request.node_ids) {
+        let component = ends.iter().position(|&end| node_id.unwrap_or(0) < end);
+        components.entry(component).or_default().push(host.clone());
+    }
+    components
 }
 
 /// srun's options for one task on each of `hosts`.

@@ -23,6 +23,10 @@ pub struct Host {
     pub node_id: Option<u32>,
     /// Its slots, where a count, repeats, the allocation or the ranks per host tell them.
     pub slots: Option<u32>,
+    /// Its own value of `--bind-to`, from `binding=` in a host list.
+    pub binding: Option<String>,
+    /// The name, address or interface on which its ranks listen, from `ifhn=` in a host list.
+    pub interface: Option<String>,
 }
 
 /// A host with its place in a tree.

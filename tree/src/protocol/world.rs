@@ -50,6 +50,8 @@ pub struct WorldSpec {
     pub rendezvous: Option<super::Rendezvous>,
     /// How ranks are bound.
     pub pinning: rankrun_pinning::BindRequest,
+    /// The hosts that have a `binding` or an `interface` of their own.
+    pub host_settings: Vec<(HostId, super::Host)>,
     /// The cores and GPUs that the world holds on each host that it shares with other worlds.
     pub shares: Vec<(HostId, rankrun_pinning::Share)>,
     /// What a pool client passes on to the ranks on its own host.

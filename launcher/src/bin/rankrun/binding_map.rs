@@ -88,7 +88,7 @@ pub(crate) fn draw_hosts<'a>(
 
 /// Names the flag, variable or default that chose the binding.
 fn binding_source(request: &BindRequest, plan: &HostPlan) -> String {
-    let origin = request.origin.as_deref().unwrap_or("default");
+    let origin = plan.origin.as_deref().unwrap_or("default");
     let why = match plan.unbound {
         None => {
             let lacks_device =

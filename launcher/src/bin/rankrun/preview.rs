@@ -146,6 +146,17 @@ struct PlannedRank<'a> {
     program: &'a str,
 }
 
+/// The setting that decides the CPUs or, if programs differ, that of each with ` : ` between them.
+fn binding_origin(job: &Job) -> Option<String> {
+    let requests = job.programs().iter().map(|it| it.pinning_request());
+    let requests = requests.map(|own| own.unwrap_or(job.pinning_request()));
+    let origins = Vec::from_iter(requests.map(|request| request.origin.as_deref()));
+    if origins.iter().all(|origin| *origin == origins[0]) {
+        return origins[0].map(String::from);
+    }
+    Some(Vec::from_iter(origins.iter().map(|it| it.unwrap_or("default"))).join(" : "))
+}
+
 /// One rank a line, so that a large job is never held in memory.
 fn json(out: &mut impl Write, job: &Job, plan: &Plan) -> io::Result<()> {
     let programs: Vec<_> = job
@@ -189,7 +200,7 @@ fn json(out: &mut impl Write, job: &Job, plan: &Plan) -> io::Result<()> {
     writeln!(
         out,
         "\n], \"binding\": {}, \"unanswered\": {}}}",
-        serde_json::to_string(&job.pinning_request().origin)?,
+        serde_json::to_string(&binding_origin(job))?,
         serde_json::to_string(&unanswered)?
     )
 }

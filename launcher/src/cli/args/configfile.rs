@@ -56,7 +56,7 @@ fn read_line(
     let typed = shlex::bytes::split(line)
         .ok_or_else(|| UsageError("a quotation mark is not closed".into()))?;
     let sections = words::split(table, typed.into_iter().map(OsString::from_vec), job)?;
-    let has_words = |section: &Section| !section.flags.is_empty() || !section.command.is_empty();
+    let has_words = |it: &Section| it.flags.len() + it.per_program.len() + it.command.len() > 0;
     for section in sections.into_iter().filter(has_words) {
         let part = Part::read(table, section)?;
         if part.flags.configfile.is_some() {

@@ -22,6 +22,7 @@ mod part;
 mod peer;
 mod pinning;
 mod placement;
+mod programs;
 mod streams;
 mod table;
 mod values;
@@ -262,9 +263,10 @@ fn resolve(
         on_time_limit(limit);
     }
     let from_parameters = environment.read_parameters(&mut variables, &mut notices);
-    let words = &mca::with_flags(words, &variables)?;
+    let words = &mut mca::with_flags(words, &variables)?;
+    let own_settings = programs::separate(table, parts, words, &variables, &mut notices)?;
 
-    let (mut job, hosts) = part::job(parts, &variables)?;
+    let (mut job, hosts) = part::job(parts, own_settings, &variables)?;
     for (name, value) in assigned.into_iter().chain(from_parameters) {
         job.env(name, value);
     }

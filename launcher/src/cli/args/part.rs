@@ -8,7 +8,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::table::{Group, Table};
+use super::programs::OwnSettings;
+use super::table::{Group, Table, Word};
 use super::values;
 use super::values::{ASSIGNMENT, Assignment, Variables};
 use super::words::Section;
@@ -78,6 +79,8 @@ pub(super) struct Flags {
 /// A section of the command line or of a config file, with its flags parsed.
 pub(super) struct Part {
     pub(super) flags: Flags,
+    /// Its flags for placement and binding; see [`super::programs`].
+    pub(super) per_program: Vec<Word>,
     /// The program and its arguments; empty if the flags are for every program.
     pub(super) command: Vec<OsString>,
 }
@@ -105,12 +108,18 @@ impl Part {
     pub(super) fn read(table: &mut Table, section: Section) -> Result<Self, UsageError> {
         Ok(Self {
             flags: table.read(Group::Part, &section.flags)?,
+            per_program: section.per_program,
             command: section.command,
         })
     }
 }
 
 impl Flags {
+    /// The number of ranks, if a flag gives it.
+    pub(super) fn ranks(&self) -> Option<u32> {
+        self.np.or(self.c)
+    }
+
     /// The variables that `-env` sets.
     pub(super) fn assigned(&self) -> &[Assignment] {
         &self.env
@@ -136,13 +145,14 @@ pub(super) fn host_list(flag: &str, values: &[String]) -> Result<Option<HostList
 /// Builds the job from its parts. Also returns the host list that applies to the whole job.
 pub(super) fn job(
     parts: &[Part],
+    settings: Vec<OwnSettings>,
     variables: &Variables,
 ) -> Result<(Job, Option<HostList>), UsageError> {
     let (shared, own): (Vec<&Part>, Vec<&Part>) =
         parts.iter().partition(|part| part.command.is_empty());
     let mut job_hosts = None;
     for Part { flags, .. } in &shared {
-        if flags.np.or(flags.c).is_some() {
+        if flags.ranks().is_some() {
             return Err(UsageError(
                 "with a config file, -n goes on the line of each program".into(),
             ));
@@ -159,7 +169,8 @@ pub(super) fn job(
 
     let is_alone = own.len() == 1;
     let mut programs = Vec::new();
-    for Part { flags, command } in own {
+    let mut settings = settings.into_iter();
+    for Part { flags, command, .. } in own {
         let mut program = Program::new(&command[0]);
         program.args(&command[1..]);
         apply_shared_flags!(program, flags);
@@ -169,7 +180,7 @@ pub(super) fn job(
             program.process_set(name);
         }
         let default = if is_alone { &["PALS_NRANKS"][..] } else { &[] };
-        if let Some(ranks) = variables.flag_or(flags.np.or(flags.c), default, values::count)? {
+        if let Some(ranks) = variables.flag_or(flags.ranks(), default, values::count)? {
             program.ranks(ranks);
         }
         let (mut listed, mut hosts) = (flags.listed_hosts()?, host_list("-host", &flags.host)?);
@@ -178,6 +189,13 @@ pub(super) fn job(
         }
         if let Some(hosts) = hosts.or(listed) {
             program.hosts(hosts);
+        }
+        let own = settings.next().unwrap_or_default();
+        if let Some(request) = own.pinning {
+            program.pinning(request);
+        }
+        if let Some(distribution) = own.distribution {
+            program.distribution(distribution);
         }
         programs.push(program);
     }

@@ -8,7 +8,7 @@ use super::values;
 use super::values::Variables;
 use super::{UsageError, gpus};
 use crate::Job;
-use crate::pinning::{AcrossHosts, BindOptions, Context, CpuSet, Peer, Resolved};
+use crate::pinning::{AcrossHosts, BindOptions, BindRequest, Context, CpuSet, Peer, Resolved};
 
 #[derive(Args, Default)]
 #[group(skip)]
@@ -114,6 +114,22 @@ impl Flags {
         variables: &Variables,
         notices: &mut Vec<String>,
     ) -> Result<AcrossHosts, UsageError> {
+        let ranks = (job.placement_request().parts.iter())
+            .try_fold(0, |sum: u32, part| sum.checked_add(part.ranks?));
+        let (mut request, across) = self.resolve(ranks, variables, notices)?;
+        request.describe |= draws;
+        job.pinning(request);
+        Ok(across)
+    }
+
+    /// The binding, and what the flags imply for placement across hosts. `ranks` is the job's
+    /// number of ranks, if the command line gives it.
+    pub(super) fn resolve(
+        self,
+        ranks: Option<u32>,
+        variables: &Variables,
+        notices: &mut Vec<String>,
+    ) -> Result<(BindRequest, AcrossHosts), UsageError> {
         let shorthand = |flags: &[(bool, &str)]| {
             flags
                 .iter()
@@ -141,8 +157,7 @@ impl Flags {
             cpu_bind: self.cpu_bind,
             depth: self.depth,
             mem_bind: self.mem_bind,
-            ranks: (job.placement_request().parts.iter())
-                .try_fold(0, |sum: u32, part| sum.checked_add(part.ranks?)),
+            ranks,
         };
         let resolved = options
             .resolve_in(variables)
@@ -161,11 +176,10 @@ impl Flags {
                 ));
             }
         }
-        request.describe |= self.report_bindings || draws;
+        request.describe |= self.report_bindings;
         request.oversubscribe |= self.oversubscribe;
         request.allow_cpus = self.allow_cpus;
         self.gpus.apply(&mut request, variables)?;
-        job.pinning(request);
-        Ok(across_hosts)
+        Ok((request, across_hosts))
     }
 }

@@ -10,8 +10,8 @@ use super::values::{InvalidCount, Variables};
 use super::{UsageError, part};
 use crate::Job;
 use crate::hosts::{self, Allocation, Entry, HostList, fold};
-use crate::pinning::{AcrossHosts, Level};
-use crate::placement::PlacementRequest;
+use crate::pinning::{AcrossHosts, BindRequest, Level};
+use crate::placement::{Distribution, PlacementRequest};
 
 const HOST_FILES: &[&str] = &["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PALS_HOSTFILE"];
 const HOST_LISTS: &[&str] = &["PALS_HOSTLIST"];
@@ -77,6 +77,32 @@ fn universe(text: &str) -> Result<Universe, InvalidCount> {
 }
 
 impl Flags {
+    /// How ranks are spread over the hosts. `request` learns what a host counts to fill itself.
+    pub(super) fn distribution(
+        &self,
+        request: &mut BindRequest,
+        across: &AcrossHosts,
+        variables: &Variables,
+        notices: &mut Vec<String>,
+    ) -> Result<Distribution, UsageError> {
+        let flag = self.ppn.or(self.pernode.then_some(PerHost::Ranks(1)));
+        let (ranks_per_host, fill_hosts) = match ranks_per_host(flag, across, variables, notices)? {
+            Some(PerHost::Ranks(ranks)) => (Some(ranks), false),
+            Some(cpus @ (PerHost::Cores | PerHost::Threads)) => {
+                request.count_threads |= matches!(cpus, PerHost::Threads);
+                request.default_slots = None;
+                (None, true)
+            }
+            None => (None, across.host_decides),
+        };
+        Ok(Distribution {
+            ranks_per_host,
+            cyclic: self.rr || across.cyclic,
+            sequential: across.sequential,
+            fill_hosts,
+        })
+    }
+
     pub(super) fn apply(
         self,
         job: &mut Job,
@@ -112,11 +138,16 @@ impl Flags {
         if let Some(rank_by) = across.rank_by {
             job.rank_by(rank_by);
         }
-        job.cyclic(self.rr || across.cyclic)
-            .sequential(across.sequential)
+        let mut request = job.pinning_request().clone();
+        let distribution = self.distribution(&mut request, &across, variables, notices)?;
+        if let Some(ranks) = distribution.ranks_per_host {
+            job.ranks_per_host(ranks);
+        }
+        job.pinning(request)
+            .cyclic(distribution.cyclic)
+            .sequential(distribution.sequential)
+            .fill_hosts(distribution.fill_hosts)
             .skip_this_host(self.nolocal || across.skip_this_host);
-        let flag = self.ppn.or(self.pernode.then_some(PerHost::Ranks(1)));
-        set_ranks_per_host(job, flag, &across, variables, notices)?;
         if let Some(names) = &across.hosts_by_rank {
             follow_rank_file(job, names)?;
         }
@@ -190,14 +221,13 @@ fn with_default_slots(hosts: HostList, slots: u32) -> HostList {
     hosts.entries().iter().map(counted).collect()
 }
 
-/// Obeys the first of `-ppn`, a mapping's count or rank file, and the variables for `-ppn`.
-fn set_ranks_per_host(
-    job: &mut Job,
+/// The first of `-ppn`, a mapping's count or rank file, and the variables for `-ppn`.
+fn ranks_per_host(
     flag: Option<PerHost>,
     across: &AcrossHosts,
     variables: &Variables,
     notices: &mut Vec<String>,
-) -> Result<(), UsageError> {
+) -> Result<Option<PerHost>, UsageError> {
     const NAMES: &[&str] = &["I_MPI_PERHOST", "PALS_PPN"];
     let lists_ranks = across.sequential || across.hosts_by_rank.is_some();
     let has_variable = variables.first(NAMES).is_some();
@@ -242,17 +272,7 @@ fn set_ranks_per_host(
             ranks => chosen = ranks,
         }
     }
-    match chosen {
-        Some(PerHost::Ranks(ranks)) => job.ranks_per_host(ranks),
-        Some(cpus @ (PerHost::Cores | PerHost::Threads)) => {
-            let mut request = job.pinning_request().clone();
-            request.count_threads |= matches!(cpus, PerHost::Threads);
-            request.default_slots = None;
-            job.pinning(request).fill_hosts(true)
-        }
-        None => job.fill_hosts(across.host_decides),
-    };
-    Ok(())
+    Ok(chosen)
 }
 
 /// Puts each rank on the host that `names` has for it, and refuses whatever would move one.

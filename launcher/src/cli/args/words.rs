@@ -19,6 +19,8 @@ use super::values::{ASSIGNMENT, split_at_equals};
 pub(super) struct Section {
     /// The flags of [`Group::Part`].
     pub(super) flags: Vec<Word>,
+    /// The flags that a program may have for itself or share with the job, which has them too.
+    pub(super) per_program: Vec<Word>,
     /// The program and its arguments; empty if the section has only flags.
     pub(super) command: Vec<OsString>,
 }
@@ -45,8 +47,13 @@ pub(super) fn split(
             job.extend(std::iter::repeat_n(once, word.len() - 1));
         } else if reads_flags && is_flag(&word) {
             let (flag, repeats) = flag(table, &word, &mut typed)?;
-            if flag.0 != Group::Part && !repeats {
-                refuse_second_value(job, &flag.1)?;
+            if super::programs::is_per_program(&flag) {
+                refuse_second_value(&section.per_program, &flag.1, "one program")?;
+                if !section.per_program.contains(&flag) {
+                    section.per_program.push(flag.clone());
+                }
+            } else if flag.0 != Group::Part && !repeats {
+                refuse_second_value(job, &flag.1, "the whole job")?;
             }
             let flags = if flag.0 == Group::Part {
                 &mut section.flags
@@ -66,17 +73,16 @@ pub(super) fn split(
     Ok(sections)
 }
 
-/// Refuses a job-wide flag that is given two different values. Other launchers let each program
-/// have its own `-ppn` or `--depth`, so keeping just one would mislead.
-fn refuse_second_value(job: &[Word], word: &OsStr) -> Result<(), UsageError> {
+/// Refuses a flag that is given two different values for `scope`.
+fn refuse_second_value(given: &[Word], word: &OsStr, scope: &str) -> Result<(), UsageError> {
     let (name, Some(second)) = split_at_equals(word) else {
         return Ok(());
     };
-    let earlier = job.iter().map(|(_, word)| split_at_equals(word));
+    let earlier = given.iter().map(|(_, word)| split_at_equals(word));
     let mut values = earlier.filter_map(|(earlier, value)| value.filter(|_| earlier == name));
     match values.find(|first| *first != second) {
         Some(first) => Err(UsageError(format!(
-            "{} holds for the whole job, and is given as {} and as {}",
+            "{} holds for {scope}, and is given as {} and as {}",
             name.display(),
             first.display(),
             second.display()

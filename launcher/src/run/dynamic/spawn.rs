@@ -1,8 +1,9 @@
 //! From a rank's spawn request to a [`Job`] for its children.
 //!
-//! Children get the launch's settings, and their parent's variables and directory. MPI lets a
+//! Children get the launch's settings, and their parent's variables, directory and binding. MPI lets a
 //! launcher ignore the info keys that it does not know.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::ffi::OsStr;
@@ -29,7 +30,7 @@ pub(crate) enum SpawnError {
 
 /// The launch's hosts, and how many ranks run on each, by name.
 pub(crate) struct HostLoad<'a> {
-    pub(crate) hosts: &'a [Host],
+    pub(crate) hosts: Cow<'a, [Host]>,
     pub(crate) load: HashMap<&'a str, u64>,
 }
 
@@ -56,6 +57,7 @@ pub(crate) fn read_host_files(base: &Path, names: Vec<Vec<u8>>) -> HostFiles {
 pub(crate) fn child_job(
     launch: &Job,
     parent: &ProgramSpec,
+    pinning: rankrun_pinning::BindRequest,
     programs: Vec<SpawnProgram>,
     files: &HostFiles,
     room: &HostLoad<'_>,
@@ -65,10 +67,7 @@ pub(crate) fn child_job(
     job.framework = None;
     (job.placement, job.ranks_per_host, job.cyclic) = (None, None, false);
     (job.fill_hosts, job.sequential, job.rank_by) = (false, false, None);
-    // A binding plan covers one world, and would put the children on their parents' cores. Limits
-    // on the whole launch, such as its allowed CPUs, still apply.
-    job.pinning.policy = rankrun_pinning::Policy::Unbound;
-    (job.pinning.memory, job.pinning.gpus) = (None, None);
+    job.pinning = pinning;
 
     job.programs.clear();
     for wanted in programs {
@@ -204,7 +203,7 @@ mod tests {
             ..Host::default()
         };
         let room = HostLoad {
-            hosts: &[host],
+            hosts: vec![host].into(),
             load: HashMap::new(),
         };
         assert_eq!(

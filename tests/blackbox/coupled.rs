@@ -140,6 +140,10 @@ fn programs_that_cannot_fit_get_one_line() {
     let short = ["on a, 4 ranks want 10 hardware threads in all but share 8 usable cores"];
     plan(&bed, EIGHT_CORES, line).status(0).says_once(short);
     plan(&bed, EIGHT_CORES, &format!("--oversubscribe {line}")).success();
+    let unbound = "-hosts a -n 9 --bind-to none x : -n 1 --bind-to core y";
+    plan(&bed, EIGHT_CORES, unbound)
+        .status(0)
+        .says_once(["10 ranks want 10 cores in all"]);
     let lists = "-hosts a -n 1 --cpu-bind list:0 x : -n 1 --cpu-bind list:0-1 y";
     let shared = ["2 ranks share", "--cpu-bind list:0 : --cpu-bind list:0-1"];
     plan(&bed, EIGHT_CORES, lists).status(0).says_once(shared);

@@ -35,7 +35,8 @@ for_libraries!(a_count_for_each_socket_is_not_the_childrens: mpich5 Mpich5);
 fn a_count_for_each_socket_is_not_the_childrens(mpi: Mpi) -> Option<()> {
     let built = dynamic(1, mpi)?;
     let run = built.rankrun("-n 1 --map-by ppr:1:socket @ multiple").run();
-    run.success()
+    // On a host with fewer than three cores, the children get the notice that they share them.
+    run.status(0)
         .check(run.stdout.lines().count() == 3, "three children");
     Some(())
 }

@@ -145,14 +145,16 @@ pub(super) fn measure_groups(
     }
     let cpus = Vec::from_iter(groups.iter().map(Group::cpus));
     let all: CpuSet = cpus.iter().flat_map(CpuSet::iter).collect();
-    if all.len() < cpus.iter().map(CpuSet::len).sum::<usize>() {
-        let level = if count_threads {
-            Level::Thread
-        } else {
-            Level::Core
-        };
-        let wanted: usize = groups.iter().map(|group| group.wants(level)).sum();
-        let is_short = wanted > level.objects(&usable.threads).count();
+    let overlap = all.len() < cpus.iter().map(CpuSet::len).sum::<usize>();
+    let level = if count_threads {
+        Level::Thread
+    } else {
+        Level::Core
+    };
+    let wanted: usize = groups.iter().map(|group| group.wants(level)).sum();
+    let is_short = wanted > level.objects(&usable.threads).count();
+    // Unbound ranks that do not fit have no mask, and so run on the others' CPUs too.
+    if overlap || is_short && !all.is_empty() {
         let (threads, limiter) = match is_short {
             true => (
                 usable.threads.clone(),
@@ -163,7 +165,7 @@ pub(super) fn measure_groups(
                 Limiter::Setting(groups::origin(groups)),
             ),
         };
-        load.outnumbered = true;
+        load.outnumbered |= overlap;
         load.oversubscription = Some(Oversubscription {
             ranks: ranks as u32,
             need: (level, if is_short { wanted as u32 } else { 1 }),

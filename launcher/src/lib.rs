@@ -73,6 +73,7 @@ pub use rankrun_tree::protocol::{
 pub use self::job::Job;
 pub use self::job::launcher::Launcher;
 pub use self::job::program::{Inherit, Program};
+pub use self::job::staging::StagePrograms;
 pub use self::launch::plan::Plan;
 pub use self::launch::spec::MAX_RANKS_PER_HOST;
 pub use self::pool::{Pool, PoolBuilder};

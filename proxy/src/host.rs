@@ -14,12 +14,14 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use crate::diagnose::check;
 use crate::ranks::cleanup::OrphanTags;
 use crate::ranks::{rendezvous, signal_witness};
+use crate::staging::{self, Transfers};
 use crate::world::{self, Processes, Worlds};
 use rankrun_process::handoff::HandoffReceiver;
 use rankrun_process::keeper::{FORWARDED_SIGNALS, KEEPER_DIED, Keeper};
 use rankrun_process::readable::Readable;
 use rankrun_process::{children, orphans};
 use rankrun_tree::node::{self, LocalHost};
+use rankrun_tree::protocol::staging::Piece;
 use rankrun_tree::protocol::{
     CallerContext, HostError, Order, Query, QueryAnswer, QueryId, QueryReply, StdinSpec, Target,
     Up, WorldId, WorldSpec,
@@ -38,6 +40,7 @@ pub(crate) struct Host {
     worlds: Worlds,
     /// The task of each open query.
     queries: HashMap<QueryId, AbortHandle>,
+    transfers: Transfers,
     replies: Channel<(QueryId, QueryReply)>,
     orphan_tags: OrphanTags,
 }
@@ -57,6 +60,7 @@ impl Host {
             signals: Readable::new(signals)?,
             worlds: Worlds::new(target),
             queries: HashMap::new(),
+            transfers: Transfers::default(),
             replies: unbounded_channel(),
             orphan_tags: OrphanTags::default(),
         })
@@ -87,6 +91,7 @@ impl Host {
             }
         } else if !self.keeper.lives() {
             orphans::kill_descendants(crate::pmix::PMIX_SERVER);
+            staging::remove_copies();
             node::fail("its keeper was killed");
         }
     }
@@ -111,8 +116,20 @@ impl LocalHost for Host {
 
     fn handle_query(&mut self, id: QueryId, query: Query) {
         let (target, replies) = (self.target().clone(), self.replies.0.clone());
+        let progress = replies.clone();
+        let progress = move |reply| _ = progress.send((id, reply));
+        let transfer = match &query {
+            Query::Stage(files) => {
+                Some(self.transfers.start(id, files.clone(), target.id, progress))
+            }
+            _ => None,
+        };
         let task = tokio::spawn(async move {
-            if let Some(answer) = answer(query, &target).await.transpose() {
+            let answer = match transfer {
+                Some(transfer) => Some(transfer.await),
+                None => answer(query, &target).await.transpose(),
+            };
+            if let Some(answer) = answer {
                 let _ = replies.send((id, QueryReply::Answer(target.id, answer)));
             }
             let _ = replies.send((id, QueryReply::Done));
@@ -120,9 +137,20 @@ impl LocalHost for Host {
         self.queries.insert(id, task.abort_handle());
     }
 
+    fn handle_piece(&mut self, id: QueryId, piece: Piece) {
+        self.transfers.handle_piece(id, piece);
+    }
+
     fn cancel_query(&mut self, id: QueryId) {
+        self.transfers.remove(id);
         if let Some(task) = self.queries.remove(&id) {
             task.abort();
+        }
+    }
+
+    fn note_shutdown(&self) {
+        if self.worlds.is_empty() && self.queries.is_empty() {
+            staging::start_removal();
         }
     }
 
@@ -142,6 +170,7 @@ impl LocalHost for Host {
                 Some((id, reply)) = self.replies.1.recv() => {
                     if matches!(reply, QueryReply::Done) {
                         self.queries.remove(&id);
+                        self.transfers.remove(id);
                     }
                     return Up::QueryReply { id, reply };
                 }
@@ -170,6 +199,8 @@ async fn answer(query: Query, target: &Target) -> Result<Option<QueryAnswer>, Ho
             let network = rendezvous::answer(query, target.id).await?;
             Ok(Some(QueryAnswer::Network(network)))
         }
+        // A transfer answers this one.
+        Query::Stage(_) => Ok(None),
         Query::Check(spec) => Ok(check::check_host(&spec, target)
             .await
             .map(QueryAnswer::Check)),

@@ -3,7 +3,7 @@
 //! This crate is the inside of the `rankrun` crate, which is the one to depend on.
 //!
 //! Imports run one way. `serve` makes this process a proxy and runs a `host`, which gives each
-//! world a task in `world`. That uses `output`, `pmi`, `pmix` and `diagnose`, which use only
+//! world a task in `world`. That uses `output`, `pmi`, `pmix`, `staging` and `diagnose`, which use only
 //! `ranks`, `poller`, `predecessor` and `reporter`.
 
 mod diagnose;
@@ -13,9 +13,11 @@ mod pmi;
 mod pmix;
 mod poller;
 mod predecessor;
+mod private_folder;
 mod ranks;
 mod reporter;
 mod serve;
+mod staging;
 mod world;
 
 #[cfg(feature = "log")]

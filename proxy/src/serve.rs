@@ -8,6 +8,7 @@ use tokio::net::unix::pipe;
 
 use crate::host::Host;
 pub use crate::pmix::PMIX_SERVER;
+use crate::staging;
 use rankrun_process::describe;
 use rankrun_process::handoff::HandoffReceiver;
 use rankrun_process::keeper::Keeper;
@@ -89,7 +90,8 @@ fn link_on_stdio() -> io::Result<Link> {
 /// Turns this process into a proxy, whose parent is at the other end of `link`.
 fn serve(link: impl AsyncFnOnce() -> io::Result<Link>, handoff: Option<OwnedFd>) -> ! {
     let run = || -> io::Result<()> {
-        let keeper = Keeper::split_off(PMIX_SERVER)?;
+        staging::share_with_keeper();
+        let keeper = Keeper::split_off(PMIX_SERVER, staging::remove_copies)?;
         make_room_for_descriptors();
         // Start the first spawn thread while the parent is still preparing the launch.
         threads::warm_up()?;
@@ -100,6 +102,7 @@ fn serve(link: impl AsyncFnOnce() -> io::Result<Link>, handoff: Option<OwnedFd>)
             if run_node(link().await?, keeper, handoff.map(HandoffReceiver::new)).await? {
                 orphans::kill_descendants(PMIX_SERVER);
             }
+            staging::remove_copies();
             fork::exit(0)
         })
     };

@@ -39,6 +39,7 @@ mod schedulers;
 mod sessions;
 mod signals;
 mod ssh;
+mod staging;
 mod streams;
 mod testbed;
 mod torch;

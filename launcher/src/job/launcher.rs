@@ -24,6 +24,8 @@ pub struct Launcher {
     /// Shared by clones: the first to start a pool takes it.
     local_proxy: Arc<Mutex<Option<LocalProxy>>>,
     fan_out: u32,
+    /// Whether the user gave `fan_out`, so that staging leaves it as it is.
+    pub(crate) is_fan_out_chosen: bool,
     pub(crate) start_timeout: Duration,
     pub(crate) link_timeout: Duration,
 }
@@ -36,6 +38,7 @@ impl Default for Launcher {
             proxy: None,
             local_proxy: Arc::default(),
             fan_out: 32,
+            is_fan_out_chosen: false,
             start_timeout: Duration::from_secs(60),
             link_timeout: Duration::from_secs(30),
         }
@@ -124,9 +127,10 @@ impl Launcher {
         self
     }
 
-    /// How many proxies link to the launcher, and to each of those in turn. The default is 32.
+    /// How many proxies link to the launcher, and to each of those in turn. The default is 32,
+    /// or as few as 2 for a job that [stages](crate::Job::stage) much.
     pub fn fan_out(&mut self, fan_out: u32) -> &mut Self {
-        self.fan_out = fan_out.max(1);
+        (self.fan_out, self.is_fan_out_chosen) = (fan_out.max(1), true);
         self
     }
 

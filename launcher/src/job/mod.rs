@@ -7,6 +7,7 @@ pub(crate) mod launcher;
 pub(crate) mod program;
 mod restarts;
 pub(crate) mod script;
+pub(crate) mod staging;
 mod streams;
 
 use std::ffi::{OsStr, OsString};
@@ -44,6 +45,7 @@ pub struct Job {
     pub(crate) inherit: Option<Inherit>,
     pub(crate) directory: Option<PathBuf>,
     pub(crate) search: Vec<PathBuf>,
+    pub(crate) staging: staging::StagingRequest,
     pub(crate) stdin: Input,
     pub(crate) stdin_ranks: InputRanks,
     /// Standard output, then standard error.
@@ -93,6 +95,7 @@ impl From<Program> for Job {
             inherit: None,
             directory: None,
             search: Vec::new(),
+            staging: Default::default(),
             stdin: Input::Null,
             stdin_ranks: InputRanks::Some(vec![0]),
             outputs: [Output::Events, Output::Events],

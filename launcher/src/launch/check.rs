@@ -108,8 +108,12 @@ impl Launch {
         is_quick: bool,
         limit: Option<Duration>,
     ) -> Result<Answers<Vec<CheckResult>>, Failure> {
+        let mut world = self.describe(&with_rank_on_every_host(placement), ids)?;
+        if let Some(staging) = &self.staging {
+            staging.exempt_from_check(&mut world);
+        }
         let query = Query::Check(Arc::new(CheckSpec {
-            world: self.describe(&with_rank_on_every_host(placement), ids)?,
+            world,
             health_command: self.job.health_command.clone(),
             is_quick,
         }));

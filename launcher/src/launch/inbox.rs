@@ -151,7 +151,7 @@ impl Inbox<'_> {
 
     /// As [`Self::next`], while there are no ranks: whatever would end them is an error. Gives only
     /// `Ready`, `Deadline` or `Session`.
-    async fn next_before_ranks<T>(
+    pub(super) async fn next_before_ranks<T>(
         &mut self,
         time_limit: Option<Duration>,
         deadline: Option<Duration>,

@@ -1,7 +1,8 @@
 //! A launch up to the point where its ranks can start.
 //!
 //! [`pipeline`] has the sequence of steps and is the place to start reading. [`reach`], [`query`],
-//! [`slot_request`] and [`spec`] are its steps. [`check`], [`plan`] and [`pool_start`] are its
+//! [`slot_request`], [`staging`] and [`spec`] are its steps.
+//! [`check`], [`plan`] and [`pool_start`] are its
 //! callers that start no rank; the callers that do are in `run`. Whenever a launch waits, it does so
 //! in its [`inbox`]. Before a restart, [`lost_hosts`] and [`spares`] get the hosts ready.
 
@@ -19,8 +20,10 @@ mod slot_request;
 mod slots_per_rank;
 mod spares;
 pub(crate) mod spec;
+mod staging;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use rankrun_pinning::Share;
@@ -65,13 +68,16 @@ pub(crate) struct Launch {
     shares: Vec<(HostId, Share)>,
     /// Whether a pool has granted the launch slots.
     holds_slots: bool,
-    queries_sent: u32,
     /// How often the job has been restarted.
     pub(crate) restart_count: u32,
     /// Where the ranks of the latest attempt were placed.
     last_placement: Option<Arc<placement::Placement>>,
     pub(crate) spares: spares::Spares,
     pub(crate) lost_hosts: lost_hosts::LostHosts,
+    /// `None` until the job's files are listed, and if it stages none.
+    staging: Option<staging::Staging>,
+    /// Shared with nested launches, whose queries go through this launch's session.
+    queries_sent: Arc<AtomicU32>,
 }
 
 impl Launch {
@@ -96,11 +102,12 @@ impl Launch {
             bad_hosts: Vec::new(),
             shares: Vec::new(),
             holds_slots: false,
-            queries_sent: 0,
             restart_count: 0,
             last_placement: None,
             spares: Default::default(),
             lost_hosts: Default::default(),
+            staging: None,
+            queries_sent: Arc::default(),
         }
     }
 
@@ -145,6 +152,8 @@ impl Launch {
         // A spawn always lists its hosts, which must not change how they bind.
         nested.pinning.host_list = self.pinning.host_list;
         nested.shares = self.shares.clone();
+        nested.staging = self.staging.as_ref().map(staging::Staging::for_spawn);
+        nested.queries_sent = self.queries_sent.clone();
         nested
     }
 

@@ -1,5 +1,5 @@
 //! The steps from a job to the description of its world: resolve the hosts, reach them, place the
-//! ranks, describe.
+//! ranks, stage files, describe.
 //!
 //! A run, a pool's start, a spawn, a check and a dry run all take these steps. Every way in which
 //! they differ follows from their [`Purpose`]. A restart is a run that keeps its slots, and starts
@@ -71,6 +71,9 @@ impl Launch {
         let job = self.job.clone();
         let is_check = matches!(purpose, Purpose::Check(_));
         let is_first_run = purpose == Purpose::Run && self.last_placement.is_none();
+        if purpose != Purpose::DryRun {
+            self.list_staged_files().await?;
+        }
         if is_first_run && job.skip_bad_hosts {
             self.skip_bad_hosts().await?;
         }
@@ -145,6 +148,10 @@ impl Launch {
         if purpose == Purpose::Run {
             self.last_placement = Some(placement.clone());
         }
+        if !purpose.tolerates_bad_hosts() {
+            self.stage(&placement.hosts, &reached.by_host, purpose)
+                .await?;
+        }
         Ok(Prepared {
             placement,
             ids: reached.by_host,
@@ -172,6 +179,9 @@ impl Launch {
         parent: Option<Parent>,
     ) -> Result<WorldSpec, Failure> {
         let mut spec = self.describe(&prepared.placement, &prepared.ids)?;
+        if let Some(staging) = &self.staging {
+            staging.describe(&mut spec);
+        }
         spec.stdio.line_buffer = self.job.line_buffer;
         spec.stdio.raw = self.job.raw_output;
         spec.stdio.idle_timeout = self.job.idle_timeout;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rankrun_pinning::{BindRequest, HostPlan};
@@ -72,6 +73,13 @@ impl Launch {
             .await
     }
 
+    /// Sends `query` to `hosts`, which are sorted. Returns the id that the replies quote.
+    pub(super) fn send_query(&self, hosts: Arc<[HostId]>, query: Query) -> u32 {
+        let id = self.queries_sent.fetch_add(1, Ordering::Relaxed);
+        self.session.send(ToSession::Query { id, hosts, query });
+        id
+    }
+
     /// Sends `query` to each of `hosts` that has an id, and waits until all have answered or failed,
     /// or until `deadline`. `extract` is called on each answer as it arrives.
     pub(super) async fn ask<T: Clone>(
@@ -89,19 +97,13 @@ impl Launch {
         if names.is_empty() || deadline.is_some_and(|due| due <= self.clock.now()) {
             return Ok(Answers::none(ids.len()));
         }
-        let query_id = self.queries_sent;
-        self.queries_sent += 1;
-        self.session.send(ToSession::Query {
-            id: query_id,
-            hosts: names.keys().copied().collect(),
-            query,
-        });
-
+        let query_id = self.send_query(names.keys().copied().collect(), query);
         let (mut found, mut causes) = (HashMap::new(), FailureLog::default());
         while let Some(message) = self.receive(deadline).await? {
             let failure = match message {
                 FromSession::QueryReply { id, reply } if id == query_id => match reply {
                     QueryReply::Done => break,
+                    QueryReply::Taken(_) => None,
                     QueryReply::Answer(host, Ok(answer)) => {
                         found.extend(extract(answer).map(|answer| (host, answer)));
                         None

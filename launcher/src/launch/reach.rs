@@ -16,8 +16,8 @@ use crate::{Event, Failure, Job, Notice};
 /// How long hosts may take to answer before a notice names them.
 const SLOW_AFTER: Duration = Duration::from_secs(10);
 /// When a slow launch first reports its progress, and how often after that.
-const FIRST_PROGRESS: Duration = Duration::from_secs(1);
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+pub(super) const FIRST_PROGRESS: Duration = Duration::from_secs(1);
+pub(super) const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Launch {
     /// Has proxies started on the `wanted` hosts, and gives the id of each that is up.

@@ -226,6 +226,7 @@ pub(crate) fn describe(
         rendezvous: None,
         hold: pinning.may_be_refused() || !host_settings.is_empty(),
         host_settings,
+        staged: None,
         restarts: Default::default(),
         pinning,
         shares: Vec::new(),

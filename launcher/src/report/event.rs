@@ -1,6 +1,8 @@
 //! The events and notices of a running job.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +32,13 @@ pub enum Event {
     },
     /// The job waits for its pool no longer: it has its slots, or needs none.
     Admitted,
+    /// [Staging](crate::Job::stage) is slow. This event comes twice a second, after its first second.
+    Staging {
+        /// How many bytes have been sent.
+        sent: u64,
+        /// How many bytes the hosts lack. It is 0 until all have said what they lack.
+        total: u64,
+    },
     /// Every host has answered, and the ranks are about to start with this placement.
     Placed(Arc<Placement>),
     /// A rank has started.
@@ -142,6 +151,9 @@ pub enum Notice {
         /// The names of the processes.
         names: Vec<String>,
     },
+    /// Ranks wrote or changed files among the [staged](crate::Job::stage) copies. Those files stay,
+    /// in these folders, each on its hosts.
+    WroteAmongCopies(BTreeMap<PathBuf, Vec<String>>),
     /// Output was dropped, because the job had to end and nobody read it.
     OutputDropped,
     /// Output was dropped, because the job had to end and writes to its output files hung on these
@@ -226,6 +238,22 @@ impl fmt::Display for Notice {
                 names.join(", "),
                 fold(hosts)
             ),
+            Self::WroteAmongCopies(folders) => {
+                const LISTED: usize = 4;
+                let place = |(folder, hosts): (&PathBuf, &Vec<String>)| {
+                    format!("in {folder:?} on {}", fold(hosts))
+                };
+                let mut places = Vec::from_iter(folders.iter().take(LISTED).map(place));
+                let rest = Vec::from_iter(folders.values().skip(LISTED).flatten());
+                if !rest.is_empty() {
+                    places.push(format!("in a folder named alike on {}", fold(rest)));
+                }
+                write!(
+                    f,
+                    "what the ranks wrote among the staged files is kept {}",
+                    places.join(", ")
+                )
+            }
             Self::WaitingForSlots { ranks, waited } => write!(
                 f,
                 "still waiting after {} s for the pool to have slots for {ranks} rank{}; --oversubscribe starts at once",

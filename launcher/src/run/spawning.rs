@@ -140,6 +140,13 @@ impl Spawns {
         }
     }
 
+    /// Relays a reply to a query. Each task knows the ids of its own.
+    pub(super) fn handle_query_reply(&self, reply: &FromSession) {
+        for spawn in self.preparing.values() {
+            let _ = spawn.to_task.send(reply.clone());
+        }
+    }
+
     pub(super) fn handle_host_change(&mut self, host: HostId, state: &HostState) {
         for spawn in self.preparing.values_mut() {
             spawn.changes.insert(host, state.clone());

@@ -345,6 +345,7 @@ impl Supervisor<'_> {
         match message {
             FromSession::Report { world, report } => self.handle_report(world, report, now),
             FromSession::HostIds(_) => self.spawns.handle_reach_answer(message),
+            FromSession::QueryReply { .. } => self.spawns.handle_query_reply(&message),
             FromSession::Changed(host, state) => {
                 let name = self.control.worlds().name_if_in_use(host);
                 self.launch.note_host_change(host, name, &state);

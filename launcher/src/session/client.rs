@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use rankrun_tree::protocol::codec;
 use rankrun_tree::protocol::codec::{Frame, Message};
+use rankrun_tree::protocol::staging::Piece;
 use rankrun_tree::protocol::{
     CallerContext, HostId, LinkFailure, Order, Query, QueryReply, Report,
 };
@@ -67,6 +68,11 @@ pub(crate) enum ToSession {
         hosts: Arc<[HostId]>,
         query: Query,
     },
+    /// File data for the [`Query::Stage`] with this `id`.
+    Piece { id: u32, piece: Piece },
+    /// Give the proxies that are started from now on at most this fan-out. A pool ignores this, and
+    /// so does a tree that must be flat.
+    Narrow(u32),
     /// The launcher's process is about to stop, or runs again.
     Suspended(bool),
 }
@@ -113,6 +119,7 @@ impl Message for ToSession {
     fn payload(&mut self) -> Option<&mut Bytes> {
         match self {
             Self::Order { order, .. } => order.payload(),
+            Self::Piece { piece, .. } => Some(&mut piece.data),
             _ => None,
         }
     }

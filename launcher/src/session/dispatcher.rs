@@ -242,6 +242,15 @@ impl<C: Connector> Dispatcher<C> {
                 };
                 self.root.handle_down(Down::Query { id, hosts, query });
             }
+            ToSession::Piece { id, piece } => {
+                let id = QueryId {
+                    launch: number,
+                    number: id,
+                };
+                self.root.handle_down(Down::Piece(id, piece));
+            }
+            ToSession::Narrow(_) if self.shared.is_some() => {}
+            ToSession::Narrow(fan_out) => self.hosts.narrow(fan_out),
             ToSession::Order { world, to, order } => {
                 match &order {
                     Order::Start { .. } => {

@@ -51,6 +51,13 @@ impl HostTable {
         }
     }
 
+    /// Lowers the fan-out, unless only the root can start proxies.
+    pub(super) fn narrow(&mut self, fan_out: u32) {
+        if self.fan_out != FLAT {
+            self.fan_out = self.fan_out.min(fan_out);
+        }
+    }
+
     /// The next message for the root node.
     pub(super) fn poll_down(&mut self) -> Option<Down> {
         self.to_root.pop_front()

@@ -49,8 +49,9 @@ impl Keeper {
     /// Forks, and returns only in the worker, with all signals blocked. Fails if there is more than
     /// one thread.
     ///
-    /// The keeper exits with the worker's status. Unless that is 0, it first kills all descendants.
-    pub fn split_off(graceful: GracefulStop) -> io::Result<Self> {
+    /// The keeper exits with the worker's status. Unless that is 0, it first kills all descendants
+    /// and calls `clean_up`.
+    pub fn split_off(graceful: GracefulStop, clean_up: fn()) -> io::Result<Self> {
         leave_process_group();
         let mut process = KeeperProcess::enter(SigSet::from_iter(FORWARDED_SIGNALS))?;
         let keeper = Self(getpid());
@@ -64,6 +65,7 @@ impl Keeper {
             };
             if status != Status::Exited(0) {
                 orphans::kill_descendants(graceful);
+                clean_up();
             }
             exit(status.code())
         }

@@ -9,18 +9,19 @@
 //! same in every container. The link is made after the lock is taken, so a directory without one
 //! is left alone.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{Flock, FlockArg};
-use nix::unistd::{AccessFlags, access, geteuid};
+use nix::fcntl::Flock;
 use tokio::sync::oneshot;
 
 use rankrun_process::describe;
 use rankrun_process::threads;
+
+use crate::private_folder::{self, is_writable, open_own, try_lock};
 
 const SHM_ROOT: &str = "/dev/shm";
 const PREFIX: &str = "rankrun-";
@@ -143,7 +144,7 @@ fn remove_if_stale(root: &Path) -> io::Result<()> {
 
 /// Makes a directory that only this user can enter.
 pub(super) fn make_private(path: &Path) -> Result<(), DirectoryError> {
-    let made = DirBuilder::new().mode(0o700).create(path);
+    let made = private_folder::make_private(path);
     made.map_err(|cause| DirectoryError {
         path: path.into(),
         cause,
@@ -157,19 +158,6 @@ pub(super) struct DirectoryError {
     cause: io::Error,
 }
 
-fn try_lock(directory: File) -> nix::Result<Flock<File>> {
-    Flock::lock(directory, FlockArg::LockExclusiveNonblock).map_err(|(_, errno)| errno)
-}
-
-fn open_own(path: &Path) -> io::Result<File> {
-    let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
-    let directory = File::options().read(true).custom_flags(flags).open(path)?;
-    match directory.metadata()?.uid() == geteuid().as_raw() {
-        true => Ok(directory),
-        false => Err(io::ErrorKind::PermissionDenied.into()),
-    }
-}
-
 fn random_name(place: &Path) -> io::Result<PathBuf> {
     let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
     Ok(place.join(format!("{PREFIX}{number:016x}")))
@@ -178,8 +166,4 @@ fn random_name(place: &Path) -> io::Result<PathBuf> {
 fn has_prefix(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default();
     name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
-}
-
-fn is_writable(place: &Path) -> bool {
-    access(place, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
 }

@@ -140,14 +140,6 @@ pub(crate) fn open_directory(path: &Path) -> Result<OwnedFd, HostError> {
 /// The interpreter in a script's `#!` line, including the carriage return of a Windows line end.
 fn interpreter(directory: Option<&OwnedFd>, path: &(impl NixPath + ?Sized)) -> Option<String> {
     let directory = directory.map_or(nix::fcntl::AT_FDCWD, OwnedFd::as_fd);
-    let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
-    let file = nix::fcntl::openat(directory, path, flags, Mode::empty()).ok()?;
-    let mut start = [0; 256];
-    let read = nix::unistd::read(file, &mut start).ok()?;
-    let line = String::from_utf8_lossy(start[..read].strip_prefix(b"#!")?);
-    Some(
-        line.split([' ', '\t', '\n'])
-            .find(|word| !word.is_empty())?
-            .into(),
-    )
+    let (name, _) = lookup::interpreter_of(directory, path)?;
+    Some(name.to_string_lossy().into())
 }

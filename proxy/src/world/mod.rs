@@ -58,7 +58,7 @@ struct Start {
 
 /// Runs a world to its end.
 async fn run<R: Ranks>(
-    start: Start,
+    mut start: Start,
     mut orders: UnboundedReceiver<Order>,
     start_ranks: impl FnOnce(Setup<'_, R::Pipe>) -> Result<R, HostError>,
 ) {
@@ -67,11 +67,17 @@ async fn run<R: Ranks>(
         let processes = crate::predecessor::own_processes().map(Box::new);
         reporter.send(Report::Proxy(reporter.host, processes));
     }
-    let prepared = prepare::run(&start, &mut orders).await.transpose();
+    let is_staged = R::ARE_PROCESSES && start.spec.staged.is_some();
+    let prepared = prepare::run(&mut start, is_staged, &mut orders)
+        .await
+        .transpose();
     match prepared.map(|prepared| World::start(start, prepared?, start_ranks)) {
         Some(Ok(mut world)) => world.serve(&mut orders).await,
         Some(Err(host_error)) => reporter.host_error(host_error),
         None => {}
+    }
+    if is_staged && let Some(folder) = crate::staging::folder_with_new_files().await {
+        reporter.send(Report::WroteAmongCopies(reporter.host, folder.into()));
     }
     reporter.send(Report::Done);
 }

@@ -1,5 +1,5 @@
-//! The steps before a world's first rank starts: plan its pinning, open its output files, and wait
-//! for the launcher's [`Order::Go`].
+//! The steps before a world's first rank starts: point it to staged copies, plan its pinning,
+//! open its output files, and wait for the launcher's [`Order::Go`].
 //!
 //! A step that may block on a GPU driver or a file server runs on a thread, so that the proxy keeps
 //! serving its links and its other worlds. The launcher can cancel the world during any step.
@@ -31,19 +31,27 @@ pub(super) struct Prepared<P: OutputPipe> {
 
 /// Returns `None` if the launcher cancels the world, or if it has no rank on this host.
 pub(super) async fn run<P: OutputPipe>(
-    start: &Start,
+    start: &mut Start,
+    is_staged: bool,
     orders: &mut UnboundedReceiver<Order>,
 ) -> Result<Option<Prepared<P>>, HostError> {
     let Start { spec, reporter, .. } = start;
     let Some(local_ranks) = LocalRanks::new(spec, reporter.host) else {
         return Ok(None);
     };
-    let environments = UserEnvironments::new(spec.clone(), start.on_launchers_host);
     let mut orders = EarlyOrders {
         orders,
         reporter,
         deferred: Vec::new(),
     };
+    if is_staged {
+        *spec = tokio::select! {
+            biased;
+            spec = crate::staging::redirect(spec.clone(), start.on_launchers_host) => spec?,
+            false = orders.await_go() => return Ok(None),
+        };
+    }
+    let environments = UserEnvironments::new(spec.clone(), start.on_launchers_host);
 
     let (plan, cpu_claim) = tokio::select! {
         biased;

@@ -32,6 +32,11 @@ impl Worlds {
         }
     }
 
+    /// Whether every world is done.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.orders.is_empty()
+    }
+
     /// The host.
     pub fn target(&self) -> &Target {
         &self.target

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::protocol::staging::Piece;
 use crate::protocol::{Order, Query, QueryId, Target, Up, WorldId};
 
 /// The ranks on a node's own host, which take orders and send reports as a child does.
@@ -18,8 +19,14 @@ pub trait LocalHost {
     /// Starts to answer a query. The last reply must be `QueryReply::Done`.
     fn handle_query(&mut self, _id: QueryId, _query: Query) {}
 
+    /// Takes file data for an open `Query::Stage`.
+    fn handle_piece(&mut self, _id: QueryId, _piece: Piece) {}
+
     /// Stops working on a query.
     fn cancel_query(&mut self, _id: QueryId) {}
+
+    /// The node has been told to shut down, and is about to wait for its children.
+    fn note_shutdown(&self) {}
 
     /// The parent has been silent for the link timeout. If this returns, the node ends as if the
     /// link had closed.

@@ -103,6 +103,7 @@ pub async fn run_proxy(
             to_parent(message);
         }
     };
+    node.host.iter().for_each(LocalHost::note_shutdown);
     node.shut_down(sweep).await;
     sweep
 }
@@ -196,8 +197,15 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
                 order,
             } => self.relay.handle_order(world_id, to, order),
             Down::Query { id, hosts, query } => self.relay.handle_query(id, hosts, query),
+            Down::Piece(id, piece) => self.relay.handle_piece(id, piece),
             Down::CancelQuery(id) => self.relay.cancel_query(id),
-            Down::Adopt { hosts, fan_out } => self.adopt(hosts, fan_out),
+            Down::Adopt { hosts, fan_out } => {
+                // A tree that is narrowed for staging is as narrow at every level.
+                if fan_out < self.settings.fan_out {
+                    Arc::make_mut(&mut self.settings).fan_out = fan_out;
+                }
+                self.adopt(hosts, fan_out);
+            }
             Down::ProxyFailed { host, cause } => self.tell_parent_of(host, cause),
             Down::Disconnect(hosts) => self.disconnect(hosts),
             Down::Suspended(suspended) => {
@@ -263,6 +271,7 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
                         world_id, order, ..
                     } => host.handle_order(*world_id, order.clone()),
                     Down::Query { id, query, .. } => host.handle_query(*id, query.clone()),
+                    Down::Piece(id, piece) => host.handle_piece(*id, piece.clone()),
                     Down::CancelQuery(id) => host.cancel_query(*id),
                     _ => {}
                 },

@@ -47,6 +47,7 @@ impl Message for Down {
     fn payload(&mut self) -> Option<&mut Bytes> {
         match self {
             Self::Order { order, .. } => order.payload(),
+            Self::Piece(_, piece) => Some(&mut piece.data),
             _ => None,
         }
     }

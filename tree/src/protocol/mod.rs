@@ -1,7 +1,7 @@
 //! The messages between the nodes of the tree.
 //!
 //! [`Down`] travels away from the launcher and [`Up`] towards it. A link keeps the order of its
-//! messages. Output and standard input are paid for with credit; everything else is exempt, and is
+//! messages. Output, standard input and staged files are paid for with credit; everything else is exempt, and is
 //! bounded by the number of ranks.
 
 mod caller_context;
@@ -18,6 +18,7 @@ mod rank_view;
 mod rendezvous;
 mod report;
 mod restart;
+pub mod staging;
 mod survey;
 mod tree;
 mod world;
@@ -115,6 +116,8 @@ pub enum Down {
         /// The question.
         query: Query,
     },
+    /// File data for the hosts that still work on this [`Query::Stage`].
+    Piece(QueryId, staging::Piece),
     /// Stop working on this query, and send no more replies to it.
     CancelQuery(QueryId),
     /// The launcher is about to stop, or runs again. The link timeout does not apply in between.

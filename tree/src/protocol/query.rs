@@ -30,6 +30,8 @@ pub enum Query {
     Plan(Arc<WorldSpec>),
     /// Can you run your ranks of this world?
     Check(Arc<CheckSpec>),
+    /// Can you take these files? Answered with `Lacks`, and then with `Staged`.
+    Stage(Arc<super::staging::Manifest>),
     /// Is the lost proxy that is listed for your host gone? End it if it is not.
     Predecessor(Arc<BTreeMap<HostId, ProxyProcesses>>),
     /// What are your addresses, and on which port may rank 0 listen?
@@ -45,6 +47,10 @@ pub enum QueryAnswer {
     Plan(Box<HostPlan>),
     /// What the check found.
     Check(CheckResults),
+    /// The files among these entries of the manifest must be sent.
+    Lacks(Vec<std::ops::Range<u32>>),
+    /// The copies are in place.
+    Staged,
     /// The lost proxy is gone. A host that cannot tell sends no answer.
     Predecessor,
     /// The host's addresses, and rank 0's port.
@@ -56,6 +62,8 @@ pub enum QueryAnswer {
 pub enum QueryReply {
     /// One host's answer. A host that has no ranks in the query's world sends none.
     Answer(HostId, Result<QueryAnswer, HostError>),
+    /// Every host below that still needs [pieces](super::Down::Piece) has written this many.
+    Taken(u64),
     /// The last reply: every host below has answered or is lost.
     Done,
 }

@@ -67,6 +67,8 @@ pub enum Report {
     Signalled(HostId, i32),
     /// The names of leftover processes that this host killed when their time ran out.
     LeftoversKilled(HostId, Vec<String>),
+    /// Ranks have written in this folder of staged copies, and what they wrote will stay there.
+    WroteAmongCopies(HostId, std::ffi::OsString),
     /// What this host's ranks are doing.
     Survey(HostId, super::HostSurvey),
     /// What a rank that has just failed was doing at its last sample.

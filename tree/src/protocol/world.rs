@@ -58,6 +58,8 @@ pub struct WorldSpec {
     pub caller_context: CallerContext,
     /// How long the scheduler may take to signal all of the job's processes. Zero without one.
     pub signal_delay: Duration,
+    /// What the launch has staged on the world's hosts, if anything.
+    pub staged: Option<std::sync::Arc<super::staging::StagedPaths>>,
     /// Whether hosts wait for [`Order::Go`](super::Order::Go) once they have prepared.
     pub hold: bool,
     /// How often the job has been restarted, and may be.

@@ -3,6 +3,7 @@
 //! A lost child counts as done with all its worlds and queries, so each that starts also ends.
 
 mod collectives;
+mod query;
 mod route;
 #[cfg(test)]
 mod tests;
@@ -10,10 +11,12 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
+use crate::protocol::staging::Piece;
 use crate::protocol::{
     Down, HostId, LinkFailure, Order, Query, QueryId, QueryReply, Report, Up, WorldId,
 };
 use crate::relay::collectives::Joiner;
+use crate::relay::query::QueryRoute;
 use crate::relay::route::WorldRoute;
 
 /// A node's number for the link to one child.
@@ -43,8 +46,7 @@ pub struct Relay {
     /// The branch to each host at or below this node, whether or not it has joined yet.
     branch_of: HashMap<HostId, Branch>,
     routes: BTreeMap<WorldId, WorldRoute>,
-    /// The open queries, each with the branches that are not done.
-    queries: BTreeMap<QueryId, BTreeSet<Branch>>,
+    queries: BTreeMap<QueryId, QueryRoute>,
     actions: VecDeque<Action>,
 }
 
@@ -104,32 +106,43 @@ impl Relay {
         let message = Down::Query { id, hosts, query };
         self.actions
             .push_back(Action::Down(branches.iter().copied().collect(), message));
-        self.queries.insert(id, branches);
+        self.queries.insert(id, QueryRoute::new(branches));
+    }
+
+    /// A piece of staged files from the parent, for the branches that are not done with them.
+    pub fn handle_piece(&mut self, id: QueryId, piece: Piece) {
+        if let Some(route) = self.queries.get(&id) {
+            let message = Down::Piece(id, piece);
+            self.actions
+                .push_back(Action::Down(route.branches(), message));
+        }
     }
 
     /// The parent cancels a query. Replies that are already on their way are dropped.
     pub fn cancel_query(&mut self, id: QueryId) {
-        if let Some(open) = self.queries.remove(&id) {
-            let branches = open.into_iter().collect();
+        if let Some(route) = self.queries.remove(&id) {
+            let branches = route.branches();
             self.actions
                 .push_back(Action::Down(branches, Down::CancelQuery(id)));
         }
     }
 
-    /// Passes up every answer, and the `Done` of the last branch.
+    /// Passes up every answer, the progress of the slowest branch, and the `Done` of the last.
     fn handle_query_reply(&mut self, from: Branch, id: QueryId, reply: QueryReply) {
-        let Some(open) = self.queries.get_mut(&id) else {
+        let Some(route) = self.queries.get_mut(&id) else {
             return;
         };
-        if matches!(reply, QueryReply::Done) {
-            open.remove(&from);
-            if !open.is_empty() {
-                return;
+        let reply = match reply {
+            QueryReply::Done if route.close(from) => self.queries.remove(&id).map(|_| reply),
+            QueryReply::Done => route.poll_taken().map(QueryReply::Taken),
+            QueryReply::Taken(pieces) => {
+                route.note_taken(from, pieces);
+                route.poll_taken().map(QueryReply::Taken)
             }
-            self.queries.remove(&id);
-        }
+            QueryReply::Answer(..) => Some(reply),
+        };
         self.actions
-            .push_back(Action::Up(Up::QueryReply { id, reply }));
+            .extend(reply.map(|reply| Action::Up(Up::QueryReply { id, reply })));
     }
 
     /// A message from below.

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use rankrun::cli::{LaunchOptions, is_inside_pool};
 use rankrun::hosts::fold;
 use rankrun::pinning::BindRequest;
@@ -82,7 +83,16 @@ impl Reporter {
 
     fn message_for(&mut self, event: &Event) -> Option<String> {
         match event {
-            Event::Reaching { answered, waiting } => return self.progress(*answered, waiting),
+            Event::Reaching { answered, waiting } => {
+                let (all, waiting) = (answered + waiting.len(), fold(&waiting[..]));
+                let text = format!("{answered} of {all} hosts are up; waiting for {waiting}");
+                return self.progress(&text);
+            }
+            Event::Staging { total: 0, .. } => return self.progress("staging"),
+            Event::Staging { sent, total } => {
+                let (sent, total) = (ByteSize(*sent), ByteSize(*total));
+                return self.progress(&format!("staging: {sent} of {total} sent"));
+            }
             Event::Started { .. } => self.running += 1,
             Event::Bound(hosts) => {
                 let colour = binding_map::has_colour(&io::stderr());
@@ -125,7 +135,7 @@ impl Reporter {
 
     /// The progress line, which the next event erases. `None` unless rankrun is in the foreground
     /// of a terminal.
-    fn progress(&mut self, answered: usize, waiting: &[String]) -> Option<String> {
+    fn progress(&mut self, text: &str) -> Option<String> {
         let stderr = io::stderr();
         let is_foreground = || nix::unistd::tcgetpgrp(&stderr) == Ok(nix::unistd::getpgrp());
         if !stderr.is_terminal()
@@ -135,11 +145,7 @@ impl Reporter {
             return None;
         }
         self.shows_progress = true;
-        let all = answered + waiting.len();
-        let line = message(format!(
-            "{answered} of {all} hosts are up; waiting for {}",
-            fold(waiting)
-        ));
+        let line = message(text);
         // A line that wraps could not be erased.
         let width = Sink::stderr()
             .terminal_size()

@@ -14,7 +14,7 @@ const SILENT: &str = "\
     allow-run-as-root byslot demux= disable-hostname-propagation disable-recovery disable-x \
     do-not-resolve enable-auto-cleanup enable-hostname-propagation enable-instant-on-support \
     fwd-mpirun-port hetero-nodes hybrid-hosts launch-agent= leave-session-attached \
-    localhost= max-vm-size= no-app-prefix no-transfer no-vni noconf noprefix novm ordered-output \
+    localhost= max-vm-size= no-app-prefix no-vni noconf noprefix novm ordered-output \
     personality= pmi= q quiet report-state-on-timeout show-progress silent-abort single-node-vni \
     topolib= use-regexp";
 
@@ -35,10 +35,6 @@ const NOTICED: &[(&str, &str)] = &[
     (
         "prefix= pmix-prefix= app-pmix-prefix=",
         "ranks get your PATH and LD_LIBRARY_PATH",
-    ),
-    (
-        "preload-binary preload-files= transfer",
-        "the files must be on every host already",
     ),
     (
         "dapl DAPL ib IB mx MX ofi OFI psm PSM psm2 PSM2 rdma RDMA tmi TMI",
@@ -72,7 +68,7 @@ const NOTICED: &[(&str, &str)] = &[
          gpu-support= ilp64 index-argv-by-rank initial-errhandler= max-restarts= \
          memory-alloc-kinds= nameserver= ompi-server= output-proctable print-all-exitcodes profile \
          prot report-child-jobs-separately report-pid= report-uri= runtime-options= \
-         set-cwd-to-session-dir soft= spawn-timeout= tmpdir= \
+         soft= spawn-timeout= tmpdir= \
          xml xml-file=",
         "",
     ),

@@ -23,6 +23,7 @@ mod peer;
 mod pinning;
 mod placement;
 mod programs;
+mod staging;
 mod streams;
 mod table;
 mod values;
@@ -284,6 +285,9 @@ fn resolve(
     endings.apply(&mut job, &variables)?;
     let launch: launch::Flags = table.read(Group::Launch, words)?;
     job.launcher(launch.launcher(has_framework, &variables, &mut notices)?);
+
+    let staging: staging::Flags = table.read(Group::Staging, words)?;
+    staging.apply(&mut job, &variables)?;
 
     let diagnosis: diagnosis::Flags = table.read(Group::Diagnosis, words)?;
     diagnosis.apply(&mut job, &variables, may_restart)?;

@@ -26,6 +26,7 @@ pub(super) enum Group {
     Embedding,
     Modes,
     Diagnosis,
+    Staging,
     Inert,
 }
 
@@ -43,6 +44,7 @@ const GROUPS: &[(Group, AddFlags)] = &[
     (Group::Embedding, super::embedding::Flags::augment_args),
     (Group::Modes, modes::Flags::augment_args),
     (Group::Diagnosis, super::diagnosis::Flags::augment_args),
+    (Group::Staging, super::staging::Flags::augment_args),
     (Group::Inert, inert::add_flags),
 ];
 

@@ -91,6 +91,8 @@ pub(crate) struct Control {
     has_reported_closed_socket: bool,
     /// The hosts that stopped waiting for writes to their output files.
     hung_files: Vec<String>,
+    /// The folders of staged copies in which ranks wrote, each with its hosts.
+    written: std::collections::BTreeMap<std::path::PathBuf, Vec<String>>,
     /// Orders to signal the ranks, each with the time at which it is sent.
     held_signals: Vec<signals::HeldSignal>,
     watch: Watch,
@@ -114,6 +116,7 @@ impl Control {
             leftover_names: Vec::new(),
             has_reported_closed_socket: false,
             hung_files: Vec::new(),
+            written: Default::default(),
             held_signals: Vec::new(),
             idle: Default::default(),
             tracing: Default::default(),
@@ -196,6 +199,9 @@ impl Control {
         names.dedup();
         if !names.is_empty() {
             events.push(Event::Notice(Notice::LeftoversKilled { hosts, names }));
+        }
+        if !self.written.is_empty() {
+            events.push(Event::Notice(Notice::WroteAmongCopies(self.written)));
         }
         if !self.hung_files.is_empty() {
             events.push(Event::Notice(Notice::OutputFilesHung(self.hung_files)));
@@ -366,6 +372,10 @@ impl Control {
             Report::LeftoversKilled(host, names) if !names.is_empty() => {
                 self.leftover_hosts.push(world.host_name(host).to_string());
                 self.leftover_names.extend(names);
+            }
+            Report::WroteAmongCopies(host, folder) => {
+                let hosts = self.written.entry(folder.into()).or_default();
+                hosts.push(world.host_name(host).to_string());
             }
             Report::FilesHung(host) => self.hung_files.push(world.host_name(host).to_string()),
             Report::Stopped => {

@@ -11,7 +11,7 @@
 //! | 5 | the scheduler's for this host | [`scheduler`] | filter |
 //! | 6 | those of an enclosing launch are removed | this file | filter |
 //! | 7 | `MASTER_ADDR` and the like, then `-genv`, `-x`, `--mca` | [`framework`], the launcher | filter |
-//! | 8 | `-env` | the launcher | program |
+//! | 8 | `-env`, and the paths of staged copies | the launcher, staging | program |
 //! | 9 | library settings, only where still unset | PMIx, [`framework`] | filter |
 //! | 10 | the servers' addresses, and the world's mark | PMIx, PMI, clean-up | filter |
 //! | 11 | rank, size, local rank | [`identity`], [`framework`] | rank |

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rankrun_tests::{Hosts, Mpi, SlurmCluster, Testbed};
+use rankrun_tests::{Hosts, Mpi, SlurmCluster, Testbed, repository, require};
 
 use crate::restart::{self, Victim};
 use crate::scheduler;
@@ -54,6 +54,8 @@ pub(crate) enum Work {
     Restart(Victim),
     Hello(Mpi),
     Spawn(Mpi),
+    /// One step of training with PyTorch.
+    Torch,
     /// Nothing: the launch is `--check`.
     Check,
     /// Nothing: the launch is `--dry-run --json` on a file of this many hosts.
@@ -101,6 +103,7 @@ pub(crate) fn all() -> Vec<Row> {
         ("restart-rank", "A rank's death to the new ranks' start, 24 hosts, real ssh; Hydra is called again", 1, Restart(Victim::Rank), Ssh(24), Some(4.0)),
         ("restart-proxy", "A proxy's death to the new ranks' start, 24 hosts and a spare, real ssh; Hydra is called again", 1, Restart(Victim::Proxy), Ssh(24), Some(4.0)),
         ("restart-here", "A rank's death to the new ranks' start, 8 ranks here, beside `torchrun --max-restarts`", 8, Restart(Victim::Rank), Here, None),
+        ("torch", "One step of PyTorch with gloo, 2 ranks, start to exit", 2, Torch, Here, Some(2.0)),
         ("other-pmi2", "150 ranks, the exchange in PMI-2", 150, Exchange2, Here, None),
         ("other-pmix", "MPI hello through PMIx, 24 ranks, Open MPI 5", 24, Hello(Mpi::OpenMpi5), Here, None),
         ("other-spawn-pmi", "2 ranks spawn 4, MPICH 5", 2, Spawn(Mpi::Mpich5), Here, None),
@@ -181,6 +184,14 @@ impl Row {
             Work::Flood | Work::LabelledFlood | Work::FloodToFiles => {
                 rank(&format!("flood={LINES}"))
             }
+            Work::Torch => {
+                let python = restart::torch_python();
+                require(python.exists(), "PyTorch")?;
+                let script = repository().join("tests/programs/with_torch.py");
+                [python, script]
+                    .map(|path| path.display().to_string())
+                    .into()
+            }
             Work::Input => vec!["wc".into(), "-c".into()],
             Work::Restart(victim) => restart::program(self, victim),
             Work::Interrupted => rank("init fence 0:say=up hang"),
@@ -202,6 +213,7 @@ impl Row {
                 (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
                 (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
                 (Work::Again | Work::Restart(_), _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
+                (Work::Torch, _) => false,
                 (Work::Jobs | Work::Check | Work::DryRun(_), _) => false,
                 // MVAPICH's launcher is one more Hydra, and Open MPI's serves no PMI-1.
                 (_, Mpi::Mvapich) => false,
@@ -224,8 +236,10 @@ impl Row {
         };
         let floor = has_floor.then_some(Subject::Floor);
         let ours = [Subject::Rankrun].into_iter();
-        let has_torchrun = matches!((self.work, self.place), (Work::Restart(_), Place::Here))
-            && restart::torch_python().exists();
+        let has_torchrun = matches!(
+            (self.work, self.place),
+            (Work::Restart(_) | Work::Torch, Place::Here)
+        ) && restart::torch_python().exists();
         let peers = peers
             .map(Subject::Peer)
             .chain(has_torchrun.then_some(Subject::Torchrun));
@@ -262,6 +276,7 @@ impl Row {
             }
             // Its marks are checked as they are read.
             Work::Restart(_) => true,
+            Work::Torch => start.matches(": weight -3\n").count() == ranks,
             Work::Interrupted => start.starts_with("up\n"),
             Work::Input => *start == format!("{INPUT}\n"),
             Work::FloodToFiles => (0..ranks).all(|rank| {

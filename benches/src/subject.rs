@@ -140,6 +140,10 @@ impl Subject {
                 self.in_job(hosts, row)
             }
             Self::Floor => return floor::command(row, hosts),
+            Self::Torchrun => {
+                let flags = format!("-m torch.distributed.run --nproc-per-node {each} --no-python");
+                (crate::restart::torch_python(), flags)
+            }
             Self::Rankrun if row.work == Work::Jobs => {
                 let this = std::env::current_exe().expect("this program's path");
                 (this, format!("{} {each}", embedder::FLAG))
@@ -181,6 +185,7 @@ impl Subject {
                     Work::Bound => flags.insert_str(0, "-bind-to core "),
                     Work::LabelledFlood => flags.insert_str(0, "-l "),
                     Work::FloodToFiles => flags.insert_str(0, "-outfile-pattern out.%r "),
+                    Work::Torch => flags.insert_str(0, "--torch "),
                     Work::Check => flags.insert_str(0, "--check "),
                     _ => {}
                 }

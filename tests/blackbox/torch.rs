@@ -103,13 +103,26 @@ fn a_failed_rank_ends_the_job_unless_the_user_says_otherwise() {
 }
 
 #[test]
+fn a_restart_is_counted_and_keeps_the_run_id() {
+    let bed = Testbed::local();
+    let rank = "echo $TORCHELASTIC_RESTART_COUNT/$TORCHELASTIC_MAX_RESTARTS $TORCHELASTIC_RUN_ID
+        test $TORCHELASTIC_RESTART_COUNT = 1";
+    let run = bed
+        .rankrun("--torch --restarts 2 -n 1 sh -c")
+        .arg(rank)
+        .run();
+    let id = run.stdout.split_whitespace().nth(1).unwrap_or("an id");
+    run.status(0).prints(&format!("0/2 {id}\n1/2 {id}\n"));
+}
+
+#[test]
 fn launches_of_a_pool_get_different_ports_before_any_listens() {
     let Some(bed) = Testbed::hosts(1) else { return };
     // With so few ports to pick from, ports that were merely free would collide.
     let script = "echo 40000 40007 > /proc/sys/net/ipv4/ip_local_port_range
         for round in 1 2 3; do
             rm -f up.*
-            for n in 1 2 3 4; do rankrun --torch -n 1 hold $round $n & done; wait
+            for n in 1 2 3 4; do rankrun --torch -iface eth0 -n 1 hold $round $n & done; wait
         done";
     let hold = "touch up.$2; echo $1 $MASTER_PORT
         until test $(ls up.* | wc -l) = 4; do sleep .01; done";

@@ -20,7 +20,7 @@ def horovod() -> None:
     from horovod.runner.common.util.settings import Settings
 
     print(mpi_run._get_mpi_implementation(), flush=True)
-    settings = Settings(num_proc=2, hosts="b:2", run_func_mode=True)
+    settings = Settings(num_proc=2, hosts="b:2", ssh_port=22, run_func_mode=True)
     mpi_run.mpi_run(settings, ["eth0"], dict(os.environ), ["./report"])
 
 

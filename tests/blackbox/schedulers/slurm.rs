@@ -330,3 +330,25 @@ fn a_job_restarts_on_a_spare_or_in_a_new_step() {
         .status(0)
         .lines(AFTER_LOSING_B);
 }
+
+#[test]
+fn jax_initialises_with_no_arguments_though_a_hosts_ranks_share_a_task() {
+    let Some(bed) = hosts() else { return };
+    let Some(gather) = crate::torch::program(&bed, "jax") else {
+        return;
+    };
+    let slurm = Slurm::start(&bed);
+    // As root, in whose home JAX may be.
+    let script = format!("salloc -Q -N3 rankrun --jax -hosts b:2,c:1 --oversubscribe {gather}");
+    let run = bed
+        .sh(&script)
+        .env("SLURM_CONF", &slurm.cluster.configuration);
+    let run = crate::torch::cpu_only(run).run();
+    for line in [
+        "0 of 3 on b: total 6",
+        "1 of 3 on b: total 6",
+        "2 of 3 on c: total 6",
+    ] {
+        run.status(0).check(run.stdout.contains(line), line);
+    }
+}

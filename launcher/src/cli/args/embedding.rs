@@ -139,7 +139,13 @@ impl Flags {
             let obeyed = variables.inherited(LAUNCHER_VARIABLE).unwrap_or_default();
             let obeyed = || obeyed.as_encoded_bytes().split(|&byte| byte == b'\n');
             let is_obeyed = |word: &Word| obeyed().any(|line| line == word.1.as_encoded_bytes());
-            let ignored = launcher_words(words).filter(|word| !is_obeyed(word));
+            let has_framework = words
+                .iter()
+                .any(|word| is_among(word, &["--torch", "--jax"]));
+            let is_for_rank_0 =
+                |word: &Word| has_framework && is_among(word, &["--iface", "--port-range"]);
+            let ignored =
+                launcher_words(words).filter(|word| !is_obeyed(word) && !is_for_rank_0(word));
             notices.extend(ignored.map(|word| {
                 format!(
                     "{} has no effect inside a pool; give it to rankrun --pool",

@@ -4,8 +4,18 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use rankrun_pmi::{Contribution, Operation, Value};
+use rankrun_tree::protocol::{Report, Up, WorldId};
+use rankrun_tree::relay::{Action, Branch, Relay};
 
 use super::*;
+use crate::Job;
+use crate::launch::spec::describe;
+use crate::placement::{Host, Placement, Run};
+
+const WORLD: WorldId = WorldId {
+    launch: 0,
+    world: 0,
+};
 
 fn requester(host: HostId, id: u64) -> Requester {
     Requester {
@@ -107,6 +117,96 @@ fn a_collective_fails_when_a_members_world_ends() {
         broker.poll_order(),
         Some((0, None, Order::Dynamic(Box::new(answer))))
     );
+}
+
+/// A relay whose children are hosts 0 to 2, each with the rank of that number.
+fn relay() -> Relay {
+    let placement = Placement {
+        hosts: vec![Host::default(); 3],
+        runs: (0..3)
+            .map(|host| Run {
+                host,
+                part: 0,
+                count: 1,
+            })
+            .collect(),
+    };
+    let ids = [0, 1, 2];
+    let spec = describe(
+        &Job::new("true"),
+        Default::default(),
+        &placement,
+        &ids.map(Some),
+    );
+    let mut relay = Relay::default();
+    for host in ids {
+        relay.add_hosts(Branch::Child(host), [host]);
+    }
+    relay.handle_order(WORLD, None, Order::start(ids.into(), spec.unwrap().into()));
+    relay
+}
+
+/// Has `host` enter a fence of ranks 0 and 2. Returns the hosts in each message that goes up.
+fn enter_at(relay: &mut Relay, host: HostId, timeout: Option<Duration>) -> Vec<Vec<HostId>> {
+    let collective = Collective {
+        operation: Operation::Fence,
+        members: [0, 2]
+            .map(|rank| Member {
+                world: 0,
+                rank: Some(rank),
+            })
+            .into(),
+    };
+    let entry = Entry {
+        tag: RequestTag::pmix(0),
+        contribution: Contribution::default(),
+        timeout,
+        unknown_worlds: Vec::new(),
+    };
+    let report = DynamicReport::Entered(collective, vec![(host, entry)]);
+    let report = Report::Dynamic(host, Box::new(report));
+    relay.handle_up(
+        Branch::Child(host),
+        Up::Report {
+            world_id: WORLD,
+            report,
+        },
+    );
+    let hosts = |action| {
+        let Action::Up(Up::Report {
+            report: Report::Dynamic(_, report),
+            ..
+        }) = action
+        else {
+            return None;
+        };
+        let DynamicReport::Entered(_, entries) = *report else {
+            return None;
+        };
+        Some(entries.into_iter().map(|(host, _)| host).collect())
+    };
+    std::iter::from_fn(|| relay.poll_action())
+        .filter_map(hosts)
+        .collect()
+}
+
+#[test]
+fn a_relay_sends_each_round_up_in_one_message_once_the_members_branches_have_entered() {
+    let mut relay = relay();
+    for _ in 0..2 {
+        assert!(enter_at(&mut relay, 0, None).is_empty());
+    }
+    for _ in 0..2 {
+        assert_eq!(enter_at(&mut relay, 2, None), [[0, 2]]);
+    }
+}
+
+#[test]
+fn a_relay_holds_no_entry_once_one_has_had_a_time_out() {
+    let mut relay = relay();
+    assert!(enter_at(&mut relay, 0, None).is_empty());
+    assert_eq!(enter_at(&mut relay, 0, Some(Duration::MAX)), [[0], [0]]);
+    assert_eq!(enter_at(&mut relay, 2, None), [[2]]);
 }
 
 #[test]

@@ -29,10 +29,11 @@ fn finalize_waits_for_no_host_whose_ranks_have_all_exited() {
 }
 
 #[test]
-fn the_other_hosts_survive_one_that_is_lost() {
+fn the_other_hosts_survive_one_that_is_lost_and_get_its_replacements() {
     let Some(built) = ulfm(3) else { return };
     let run = built
-        .rankrun("--with-ft ulfm -hosts a:1,b:2,c:1 @ hold 1 2")
+        .rankrun("--with-ft ulfm -hosts b:2,a:1,c:1 @ hold 0 1")
+        .env("REPLACE", "1")
         .start();
     run.wait_for("ready", 2);
     let processes = built.bed.processes_on("b");
@@ -48,21 +49,15 @@ fn the_other_hosts_survive_one_that_is_lost() {
         .signal(Signal::SIGKILL);
     run.wait()
         .status(0)
-        .lines(["ready", "ready", "0 is one of 2", "3 is one of 2"])
+        .lines([
+            "ready",
+            "ready",
+            "2 is one of 2",
+            "3 is one of 2",
+            "a replacement on a is one of 4",
+            "a replacement on c is one of 4",
+        ])
         .says(["lost b", "the job goes on"]);
-}
-
-#[test]
-fn survivors_spawn_a_replacement() {
-    let Some(built) = ulfm(2) else { return };
-    let run = built
-        .rankrun("--with-ft ulfm -hosts a:2,b:1 @ replace 2")
-        .run();
-    run.status(0).lines([
-        "0 is one of 2",
-        "1 is one of 2",
-        "a replacement is one of 3",
-    ]);
 }
 
 #[test]

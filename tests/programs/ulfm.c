@@ -3,9 +3,9 @@
  *   kill     die of SIGKILL
  *   exit     exit with 3, without finalizing
  *   hold     print "ready" and wait to be killed
- *   replace  as "kill", and the survivors then spawn one rank for each
  *
- * The others shrink the world until those ranks are out of it, and print how many are left.
+ * The others shrink the world until those ranks are out of it, and print how many are left. If
+ * REPLACE is set, they then spawn one rank for each.
  */
 #include <mpi.h>
 #include <mpi-ext.h>
@@ -35,7 +35,9 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_get_parent(&other);
     if (other != MPI_COMM_NULL) {
-        printf("a replacement is one of %d\n", count_with(other, 1));
+        char host[64];
+        gethostname(host, sizeof host);
+        printf("a replacement on %s is one of %d\n", host, count_with(other, 1));
         return MPI_Finalize();
     }
     MPI_Comm_rank(left, &rank);
@@ -60,7 +62,7 @@ int main(int argc, char **argv)
             return 1;
     MPIX_Comm_shrink(MPI_COMM_WORLD, &left);
     printf("%d is one of %d\n", rank, count(left));
-    if (!strcmp(argv[1], "replace")) {
+    if (getenv("REPLACE")) {
         MPI_Comm_spawn(argv[0], MPI_ARGV_NULL, argc - 2, MPI_INFO_NULL, 0, left, &other, MPI_ERRCODES_IGNORE);
         if (count_with(other, 0) != size)
             return 2;

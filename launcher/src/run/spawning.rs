@@ -258,10 +258,11 @@ impl Spawns {
                 add(&placement.hosts[run.host as usize].name, run.count);
             }
         }
-        HostLoad {
-            hosts: launch.hosts_for_children(&self.first_placement),
-            load,
+        let mut hosts = launch.hosts_for_children(&self.first_placement);
+        for lost in worlds.lost_hosts() {
+            hosts.to_mut().retain(|host| host.name != lost);
         }
+        HostLoad { hosts, load }
     }
 }
 

@@ -10,7 +10,7 @@ use rankrun_process::Status;
 use rankrun_tree::protocol::dynamic::FailedRanks;
 use rankrun_tree::protocol::{HostId, Phase, Report};
 
-use super::worlds::WorldState;
+use super::worlds::{WorldState, Worlds};
 use super::{Control, ControlAction, Stage};
 use crate::{Event, Failure, Notice, RankExit};
 
@@ -18,14 +18,26 @@ use crate::{Event, Failure, Notice, RankExit};
 #[derive(Default)]
 pub(super) struct Tolerated {
     first: Option<Failure>,
-    /// Each lost host, once for each world that had ranks on it.
-    lost: HashSet<(u32, HostId)>,
     /// The last failure that was reported. All hosts behind one broken link have the same.
     last: Option<Failure>,
 }
 
 fn is_tolerant(world: &WorldState) -> bool {
     world.spec.pmix.is_fault_tolerant && world.wireup.uses_pmix
+}
+
+impl Worlds {
+    /// The names of the hosts that the launch has gone on without.
+    pub(crate) fn lost_hosts(&self) -> impl Iterator<Item = &str> {
+        self.iter().flat_map(|(_, world)| {
+            let names = world
+                .wireup
+                .lost_hosts
+                .iter()
+                .filter_map(|host| world.host_names.get(host));
+            names.map(|name| &**name)
+        })
+    }
 }
 
 impl Control {
@@ -60,7 +72,7 @@ impl Control {
             return false;
         }
         for world in affected {
-            if !self.tolerated.lost.insert((world, host)) {
+            if !self.worlds[world].wireup.lost_hosts.insert(host) {
                 continue;
             }
             self.observe_activity(world, &Report::Idle(host, true), now);

@@ -1,9 +1,11 @@
 //! How far the ranks of one world are with PMI or PMIx, and what a rank's exit then means for the
 //! others.
 
+use std::collections::HashSet;
+
 use bytes::Bytes;
 use rankrun_process::Status;
-use rankrun_tree::protocol::{Phase, Protocol};
+use rankrun_tree::protocol::{HostId, Phase, Protocol};
 
 use crate::{Failure, RankExit};
 
@@ -18,6 +20,8 @@ pub(super) struct Wireup {
     pub(super) uses_pmix: bool,
     /// For each protocol, a rank whose first init used it.
     first_clients: [Option<u32>; 2],
+    /// The hosts that a fault-tolerant world has gone on without.
+    pub(super) lost_hosts: HashSet<HostId>,
     /// Whether some rank is in the next fence.
     pub(super) is_waiting: bool,
     pub(super) fence: Vec<Bytes>,

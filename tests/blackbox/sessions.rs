@@ -108,3 +108,15 @@ fn queries_find_process_sets_and_namespaces(mpi: Mpi) -> Option<()> {
     ]);
     Some(())
 }
+
+#[test]
+fn a_rank_finds_the_hosts_of_a_world_that_it_is_not_connected_to() {
+    let Some(built) = calls(1, Mpi::OpenMpi5) else {
+        return;
+    };
+    built
+        .rankrun("-n 1 @ resolve")
+        .run()
+        .success()
+        .prints("the child is on a\n");
+}

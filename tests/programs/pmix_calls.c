@@ -3,6 +3,7 @@
  *   fence    the odd ranks exchange keys in fences of their own
  *   timeout  rank 0 enters a fence alone, with a time-out; with a second argument, a group too
  *   event    rank 0 raises an event, and the others wait for it
+ *   resolve  rank 0 spawns a child, and prints the hosts of the child's world
  *   query    the last rank asks for the process sets and the namespaces
  */
 #include <pmix.h>
@@ -80,6 +81,25 @@ static void event(void)
     }
 }
 
+static void resolve(char *program)
+{
+    char *args[] = {program, "child", NULL}, *hosts = NULL;
+    pmix_app_t app = {.cmd = program, .argv = args, .maxprocs = 1};
+    pmix_proc_t child = {.rank = 0};
+    PMIx_Spawn(NULL, 0, &app, 1, child.nspace);
+    PMIx_Resolve_nodes(child.nspace, &hosts);
+    printf("the child is on %s\n", hosts ? hosts : "no host");
+    PMIx_Fence((pmix_proc_t[]){self, child}, 2, NULL, 0);
+}
+
+/* Keeps the child's world open until its parent has looked. */
+static void meet_parent(void)
+{
+    pmix_value_t *parent;
+    PMIx_Get(&self, PMIX_PARENT_ID, NULL, 0, &parent);
+    PMIx_Fence((pmix_proc_t[]){*parent->data.proc, self}, 2, NULL, 0);
+}
+
 static void ask(char *key, const char *set)
 {
     char *keys[] = {key, NULL};
@@ -115,6 +135,10 @@ int main(int argc, char **argv)
         time_out(argc > 2);
     if (!strcmp(argv[1], "event"))
         event();
+    if (!strcmp(argv[1], "resolve") && self.rank == 0)
+        resolve(argv[0]);
+    if (!strcmp(argv[1], "child"))
+        meet_parent();
     if (!strcmp(argv[1], "query") && self.rank == size - 1) {
         ask(PMIX_QUERY_NUM_PSETS, "");
         ask(PMIX_QUERY_PSET_NAMES, "");

@@ -17,6 +17,17 @@ use tokio::sync::mpsc::UnboundedSender;
 /// Where calls go. libpmix has one server in a process, and passes no context to it.
 pub(super) static CALLS: OnceLock<UnboundedSender<Upcall>> = OnceLock::new();
 
+/// The keys of a query that can be answered.
+const QUERY_KEYS: [&str; 7] = [
+    PMIX_QUERY_NUM_PSETS,
+    PMIX_QUERY_PSET_NAMES,
+    PMIX_QUERY_PSET_MEMBERSHIP,
+    PMIX_QUERY_NAMESPACES,
+    PMIX_QUERY_NAMESPACE_INFO,
+    PMIX_QUERY_SPAWN_SUPPORT,
+    PMIX_JOB_SIZE,
+];
+
 /// A call from libpmix, with its arguments copied.
 pub(in crate::pmix) enum Upcall {
     Connected(ProcName),
@@ -428,6 +439,11 @@ unsafe extern "C" fn query(
                 qualifiers: read_infos(query.qualifiers, query.nqual),
             }));
         }
+    }
+    // libpmix 5 asks here for `PMIx_Resolve_nodes` and `PMIx_Resolve_peers`. It answers them from
+    // the worlds that it knows, but only if it is refused on return.
+    if !all.iter().any(|query| QUERY_KEYS.contains(&&*query.key)) {
+        return PMIX_ERR_NOT_SUPPORTED;
     }
     wait(Call::Query(all), done.map(Callback::Info), context)
 }

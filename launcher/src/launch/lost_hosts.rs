@@ -59,6 +59,7 @@ impl Launch {
             proxies,
             mut unconfirmed,
         } = std::mem::take(&mut self.lost_hosts);
+        self.spares.silent.clear();
         let known: HashMap<_, _> = known.iter().map(|host| (&host.name, host)).collect();
         while let Some(due) = unconfirmed.values().map(|(_, due)| *due).min() {
             tracing::info!(
@@ -80,6 +81,8 @@ impl Launch {
                 self.pause_until(due).await?;
             }
             let now = self.clock.now();
+            let timed_out = unconfirmed.values().filter(|(_, due)| *due <= now);
+            (self.spares.silent).extend(timed_out.map(|(name, _)| name.clone()));
             unconfirmed.retain(|_, (_, due)| *due > now);
         }
         Ok(())

@@ -20,6 +20,8 @@ pub(crate) struct Spares {
     pub(super) hosts: Vec<Host>,
     /// The hosts that were lost or could not be reached, and have not passed a check since.
     pub(crate) lost: BTreeSet<String>,
+    /// Those of them that have just failed to take a new login.
+    pub(super) silent: BTreeSet<String>,
     /// The replacements that the owner has yet to hear of.
     pub(crate) replacements: Vec<Replacement>,
 }
@@ -64,7 +66,9 @@ impl Spares {
         let (ranks, mut has_replaced_all) = (placement.ranks_by_host(), true);
         for (host, ranks) in placement.hosts.iter_mut().zip(ranks) {
             if ranks > 0 && self.is_lost(host) {
-                match self.find(host, ranks, |spare| !self.is_lost(spare)) {
+                // A spare that was lost long ago is likelier to answer than a silent host.
+                let is_silent = self.silent.remove(&host.name);
+                match self.find(host, ranks, |spare| is_silent || !self.is_lost(spare)) {
                     Some(index) => self.replace(host, index, None),
                     None => has_replaced_all = false,
                 }

@@ -73,6 +73,7 @@ fn campaign(program: Program, seeds: std::ops::Range<u64>, faults: &[Fault]) {
             strike(&bed, &running, program, fault, (seed, index));
         }
         bed.write("finish", "");
+        end_stale_logins(&bed, &running);
         let done = running.wait();
         // A library that loses a peer may print its own complaint.
         let is_ours = |line: &&str| line.starts_with("result ") || *line == "overlap";
@@ -81,6 +82,18 @@ fn campaign(program: Program, seeds: std::ops::Range<u64>, faults: &[Fault]) {
         let (faults, restarts) = (faults.len(), restarts(&done.stderr));
         println!("seed {seed}: survived {faults} faults with {restarts} restarts");
     }
+}
+
+/// Waits for the job's end. An sshd whose client was cut off waits for it for minutes more.
+fn end_stale_logins(bed: &Testbed, running: &Running<'_>) {
+    let all = || {
+        bed.names()
+            .into_iter()
+            .flat_map(|host| bed.processes_on(host))
+    };
+    running.wait_until("the job has ended", || !all().any(|p| p.is("rankrun")));
+    let sessions = all().filter(|process| process.command.starts_with("sshd"));
+    sessions.for_each(|session| session.signal(Signal::SIGKILL));
 }
 
 /// Causes one fault, waits for the restart, and mends the host.
@@ -126,12 +139,7 @@ fn strike(
     match fault {
         Fault::KillRank | Fault::KillHost => {}
         Fault::PauseHost => signal_host(Signal::SIGCONT),
-        Fault::CutOffHost => {
-            // The sessions of its sshd would wait for the network for minutes.
-            let sessions = on_host.iter().filter(|p| p.command.starts_with("sshd"));
-            sessions.for_each(|session| session.signal(Signal::SIGKILL));
-            bed.sh("ip link set eth0 up").on(host).run().success();
-        }
+        Fault::CutOffHost => _ = bed.sh("ip link set eth0 up").on(host).run().success(),
     }
 }
 
@@ -148,7 +156,11 @@ fn a_pytorch_program_survives_the_death_of_a_host() {
 #[test]
 #[ignore = "takes minutes"]
 fn mpich_survives_88_faults() {
-    campaign(Program::Mpi(Mpi::Mpich5), 100..122, &EVERY_FAULT);
+    std::thread::scope(|scope| {
+        for seeds in [100..107, 107..114, 114..122] {
+            scope.spawn(|| campaign(Program::Mpi(Mpi::Mpich5), seeds, &EVERY_FAULT));
+        }
+    });
 }
 
 #[test]

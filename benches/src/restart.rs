@@ -33,7 +33,7 @@ fn size(row: &Row) -> usize {
 }
 
 /// A rank's command line. The victim dies once all ranks run and the machine is quiet.
-pub(crate) fn program(row: &Row, victim: Victim) -> Vec<String> {
+pub(crate) fn program(row: &Row, victim: Victim, bed: &Testbed) -> Vec<String> {
     let (size, last) = (size(row), size(row) - 1);
     let victim = match victim {
         Victim::Rank => "$$",
@@ -45,9 +45,11 @@ pub(crate) fn program(row: &Row, victim: Victim) -> Vec<String> {
         : > marks/up.$rank
         [ $rank = {last} ] || exec sleep 600
         until [ $(ls marks | wc -l) = {size} ]; do sleep .05; done
-        sleep .3; : > marks/died; kill -9 {victim}; exec sleep 600"
+        sleep .3; : > marks/died; kill -9 {victim}"
     );
-    vec!["/bin/sh".into(), "-c".into(), script]
+    // In an argument, torchrun would turn `$$` into `$`.
+    bed.write("rank.sh", script);
+    vec!["/bin/sh".into(), "rank.sh".into()]
 }
 
 /// The command line up to the program. A peer without restarts is called again when it fails.

@@ -193,7 +193,7 @@ impl Row {
                     .into()
             }
             Work::Input => vec!["wc".into(), "-c".into()],
-            Work::Restart(victim) => restart::program(self, victim),
+            Work::Restart(victim) => restart::program(self, victim, bed),
             Work::Interrupted => rank("init fence 0:say=up hang"),
             Work::Spawn(mpi) => vec![
                 bed.compile(mpi, "dynamic.c")?,

@@ -9,6 +9,7 @@ mod floor;
 mod restart;
 mod rows;
 mod scheduler;
+mod staging;
 mod stopwatch;
 mod subject;
 mod table;
@@ -148,8 +149,12 @@ fn once(
     timeout: u64,
 ) -> Result<Duration, String> {
     let (around, interrupt) = (subject.wrapper(row, bed), row.work == Work::Interrupted);
+    let mut launch = subject.launch(row, bed);
+    if row.work == Work::Stage {
+        launch = staging::command(subject, row, bed, &launch);
+    }
     let mut run = stopwatch::command(bed, &around, timeout, interrupt)
-        .args(subject.launch(row, bed))
+        .args(launch)
         .args(program);
     for mpi in [subject.library(), row.library()].into_iter().flatten() {
         run = run.mpi(mpi);

@@ -56,6 +56,8 @@ pub(crate) enum Work {
     Spawn(Mpi),
     /// One step of training with PyTorch.
     Torch,
+    /// Checks the size of a file that was sent to its host.
+    Stage,
     /// Nothing: the launch is `--check`.
     Check,
     /// Nothing: the launch is `--dry-run --json` on a file of this many hosts.
@@ -97,6 +99,10 @@ pub(crate) fn all() -> Vec<Row> {
         ("slurm-true", "Slurm, 100 hosts, 1 rank each", 1, True, Slurm(100), None),
         ("slurm-exchange", "Slurm, 100 hosts, 4 ranks each and the exchange", 4, Exchange, Slurm(100), None),
         ("job-3", "The caller's PBS or Grid Engine job, 3 hosts, 2 ranks each", 2, True, CallersJob(3), None),
+        ("stage-slurm-16", "20 MB to 16 hosts at 400 Mbit/s, Slurm", 1, Stage, Slurm(16), Some(3.0)),
+        ("stage-slurm-64", "20 MB to 64 hosts at 400 Mbit/s, Slurm", 1, Stage, Slurm(64), None),
+        ("stage-ssh-16", "20 MB to 16 hosts at 400 Mbit/s, real ssh", 1, Stage, Ssh(16), Some(4.0)),
+        ("stage-ssh-64", "20 MB to 64 hosts at 400 Mbit/s, real ssh", 1, Stage, Ssh(64), None),
         ("pool-here", "1 rank inside a pool; Open MPI 5 is `prun` on a running `prte`", 1, Again, Here, Some(10.0)),
         ("pool-ssh", "8 hosts, real ssh, 1 rank each, inside a pool", 1, Again, Ssh(8), Some(10.0)),
         ("library", "1,000 one-rank jobs through the library; the aim is 1000 ms", 1000, Jobs, Here, None),
@@ -192,6 +198,10 @@ impl Row {
                     .map(|path| path.display().to_string())
                     .into()
             }
+            Work::Stage => {
+                crate::staging::prepare(bed);
+                Vec::new()
+            }
             Work::Input => vec!["wc".into(), "-c".into()],
             Work::Restart(victim) => restart::program(self, victim, bed),
             Work::Interrupted => rank("init fence 0:say=up hang"),
@@ -209,6 +219,7 @@ impl Row {
         let peers = LAUNCHERS
             .into_iter()
             .filter(move |&peer| match (self.work, peer) {
+                (Work::Stage, _) => false,
                 (_, Mpi::SlurmPmi2) => is_slurm,
                 (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
                 (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
@@ -243,7 +254,8 @@ impl Row {
         let peers = peers
             .map(Subject::Peer)
             .chain(has_torchrun.then_some(Subject::Torchrun));
-        ours.chain(peers).chain(floor)
+        let copier = (self.work == Work::Stage).then_some(Subject::Copier);
+        ours.chain(peers).chain(copier).chain(floor)
     }
 
     /// Whether a run printed what it should have.
@@ -263,7 +275,7 @@ impl Row {
                 };
                 *start == "done\n".repeat(said)
             }
-            Work::True | Work::Bound | Work::Again | Work::Jobs => bytes == 0,
+            Work::True | Work::Bound | Work::Again | Work::Jobs | Work::Stage => bytes == 0,
             // The shortest label is `[0] `.
             Work::LabelledFlood if !is_floor => bytes >= ranks * LINES * (LINE + 4),
             Work::Flood | Work::LabelledFlood => bytes == ranks * LINES * LINE,

@@ -32,6 +32,8 @@ pub(crate) enum Subject {
     /// Another build of rankrun, to see what a change does.
     Baseline(&'static Path),
     Peer(Mpi),
+    /// `sbcast` under Slurm, and otherwise one `scp` for each host at once.
+    Copier,
     Torchrun,
     Floor,
 }
@@ -49,6 +51,7 @@ impl Subject {
             Self::Peer(Mpi::OpenMpi5) => "Open MPI 5",
             Self::Peer(Mpi::SlurmPmi2) => "srun",
             Self::Torchrun => "torchrun",
+            Self::Copier => "sbcast, or scp",
             Self::Floor => "Floor",
         }
     }
@@ -104,7 +107,7 @@ impl Subject {
         let size = hosts * row.ranks;
         match self {
             // The least that Slurm takes to start anything on every host.
-            Self::Floor => (
+            Self::Floor | Self::Copier => (
                 Mpi::SlurmPmi2.launcher(),
                 format!("--ntasks-per-node=1 -n {hosts}"),
             ),

@@ -48,7 +48,7 @@ pub(crate) fn markdown(results: &[(&Row, Vec<Times>)], baseline: Option<Subject>
     let mut columns = vec![Subject::Rankrun];
     columns.extend(baseline);
     columns.extend(LAUNCHERS.map(Subject::Peer));
-    columns.extend([Subject::Torchrun, Subject::Floor]);
+    columns.extend([Subject::Torchrun, Subject::Copier, Subject::Floor]);
     columns.retain(|&column| results.iter().any(|(_, all)| of(all, column).is_some()));
 
     let mut head = vec!["Work (medians in ms)"];
@@ -72,7 +72,8 @@ pub(crate) fn markdown(results: &[(&Row, Vec<Times>)], baseline: Option<Subject>
         let peers = LAUNCHERS
             .into_iter()
             .filter_map(|peer| median(Subject::Peer(peer)))
-            .chain(median(Subject::Torchrun));
+            .chain(median(Subject::Torchrun))
+            .chain(median(Subject::Copier));
         let ratio = |over: Option<f64>, under: Option<f64>| Some(format!("{:.2}x", over? / under?));
 
         let mut cells = vec![Some(row.title.clone())];

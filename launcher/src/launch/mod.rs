@@ -20,7 +20,7 @@ mod slot_request;
 mod slots_per_rank;
 mod spares;
 pub(crate) mod spec;
-mod staging;
+pub(crate) mod staging;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;

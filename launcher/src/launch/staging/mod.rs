@@ -90,7 +90,7 @@ fn sizes(manifest: &Manifest) -> impl Iterator<Item = Option<u64>> {
 }
 
 /// The fan-out for staging this many bytes.
-fn fan_out_for(bytes: u64) -> u32 {
+pub(crate) fn fan_out_for(bytes: u64) -> u32 {
     (BYTES_PER_NODE / bytes.max(1)).max(2) as u32
 }
 

@@ -9,7 +9,8 @@ use nix::unistd::Pid;
 use rankrun_pmi::{Connection, Server};
 use rankrun_proxy::{RankEvent, Ranks, Setup, Worlds};
 use rankrun_tree::node::LocalHost;
-use rankrun_tree::protocol::{HostError, HostId, Order, Target, Up, WorldId};
+use rankrun_tree::protocol::staging::Piece;
+use rankrun_tree::protocol::{HostError, HostId, Order, QueryId, QueryReply, Target, Up, WorldId};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 
@@ -20,6 +21,10 @@ use super::rank::ScriptedRank;
 pub(super) struct ScriptedHost {
     pub(super) cluster: Arc<Cluster>,
     pub(super) worlds: Worlds,
+    /// How many pieces of staged data have come.
+    pub(super) pieces: u64,
+    /// The reply to the latest, until it is sent.
+    pub(super) taken: Option<Up>,
 }
 
 impl LocalHost for ScriptedHost {
@@ -41,8 +46,17 @@ impl LocalHost for ScriptedHost {
         });
     }
 
+    fn handle_piece(&mut self, id: QueryId, _: Piece) {
+        self.pieces += 1;
+        let reply = QueryReply::Taken(self.pieces);
+        self.taken = Some(Up::QueryReply { id, reply });
+    }
+
     async fn next_up(&mut self) -> Up {
-        self.worlds.next_report().await
+        match self.taken.take() {
+            Some(reply) => reply,
+            None => self.worlds.next_report().await,
+        }
     }
 }
 

@@ -12,6 +12,7 @@ mod network;
 mod pipe;
 mod rank;
 mod script;
+mod staging;
 mod tests;
 
 use std::collections::BTreeMap;
@@ -64,8 +65,8 @@ struct Record {
 }
 
 impl Simulation {
-    fn run(self) -> Record {
-        let job = self.job();
+    /// Builds the cluster, and returns the connector of the launcher's machine.
+    fn into_root(self) -> MemoryConnector {
         let settings = TreeSettings {
             fan_out: self.fan_out,
             max_logins: self.fan_out,
@@ -87,13 +88,18 @@ impl Simulation {
             controller: Default::default(),
             state: Default::default(),
         });
-        let connector = MemoryConnector {
-            cluster: cluster.clone(),
+        MemoryConnector {
+            cluster,
             machine: None,
             settings: Arc::new(settings),
-        };
+        }
+    }
+
+    fn run(self) -> Record {
         // The nodes' timers never stop, so a launch that hangs would otherwise run for ever.
-        let deadline = self.time_limit * 2;
+        let (job, deadline) = (self.job(), self.time_limit * 2);
+        let connector = self.into_root();
+        let cluster = connector.cluster.clone();
         cluster.clock.clone().block_on(async move {
             let session = Session::with_connector(connector, None, false);
             let client = count_output(session.client(), cluster.clone());

@@ -151,7 +151,12 @@ fn proxy(cluster: Arc<Cluster>, link: Link) -> Task {
             settings: joined.settings,
         };
         let worlds = Worlds::new(joined.host);
-        let host = ScriptedHost { cluster, worlds };
+        let host = ScriptedHost {
+            cluster,
+            worlds,
+            pieces: 0,
+            taken: None,
+        };
         let (to_parent, outbox) = unbounded_channel();
         let (arrivals, from_parent) = unbounded_channel();
         let send = move |message: Up| _ = to_parent.send(codec::encode(message));

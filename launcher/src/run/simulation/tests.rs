@@ -17,7 +17,7 @@ use super::script::{Step, VALUE_SIZE, text};
 use super::{Record, Simulation};
 
 /// A cluster with 10 Gbit/s links.
-const CLUSTER: Model = Model {
+pub(super) const CLUSTER: Model = Model {
     delay: Duration::from_micros(100),
     jitter: Duration::ZERO,
     bytes_per_second: 1.25e9,

@@ -3,6 +3,7 @@
 //! With them, such a program keeps time, reads signals, formats errors, restricts its sockets and
 //! supervises a pool's script the way the command does. A program that only runs jobs needs none.
 
+pub use rankrun_pinning::memfd;
 pub use rankrun_process::clock::Clock;
 pub use rankrun_process::describe;
 pub use rankrun_process::fork::skip_thread_check;

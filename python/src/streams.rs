@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
@@ -97,14 +96,7 @@ impl Streams {
         let Some(input) = self.input.take() else {
             return Ok(());
         };
-        // SAFETY: the name is a C string, and the call makes a new descriptor. glibc 2.17 has no
-        // wrapper for it.
-        let mut file = File::from(unsafe {
-            own(
-                libc::syscall(libc::SYS_memfd_create, c"input".as_ptr(), libc::MFD_CLOEXEC)
-                    as RawFd,
-            )
-        }?);
+        let mut file = rankrun::os::memfd("input")?;
         file.write_all(&input)?;
         file.rewind()?;
         job.stdin(Input::Fd(Arc::new(file.into())));
@@ -131,18 +123,11 @@ fn duplicate(fd: RawFd) -> PyResult<OwnedFd> {
             "stdin cannot be PIPE; give input, or a pipe's descriptor",
         )),
         STDOUT => Err(PyValueError::new_err("only stderr can be STDOUT")),
-        // SAFETY: the call fails for a number that is not open, and otherwise makes a new descriptor.
-        _ => Ok(unsafe { own(libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3)) }?),
+        // SAFETY: the call fails for a number that is not open.
+        _ => match unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) } {
+            -1 => Err(io::Error::last_os_error().into()),
+            // SAFETY: the descriptor is new, so nothing else owns it.
+            copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
+        },
     }
-}
-
-/// # Safety
-///
-/// `result` must be a descriptor that nothing else owns, or negative with `errno` set.
-unsafe fn own(result: RawFd) -> io::Result<OwnedFd> {
-    if result < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { OwnedFd::from_raw_fd(result) })
 }

@@ -25,7 +25,7 @@ pub(super) fn affinity() -> io::Result<CpuSet> {
 }
 
 /// A new file in memory. This makes the system call itself, since glibc 2.17 has no wrapper for it.
-pub(super) fn memfd(name: &str) -> io::Result<File> {
+pub fn memfd(name: &str) -> io::Result<File> {
     let name = CString::new(name)?;
     // SAFETY: `name` is a C string.
     match unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC) } {

@@ -4,7 +4,7 @@
 //! CPUs share a core.
 
 mod claims;
-mod ffi;
+pub(crate) mod ffi;
 mod gpu_probe;
 mod gpu_timeout;
 mod hwloc;

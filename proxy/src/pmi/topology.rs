@@ -10,8 +10,6 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
-
 static FILE: LazyLock<Option<File>> = LazyLock::new(|| {
     let made = make().inspect_err(|error| tracing::debug!(%error, "no ready topology"));
     made.ok()
@@ -25,7 +23,7 @@ pub(super) fn file() -> Option<String> {
 }
 
 fn make() -> Result<File, Box<dyn Error>> {
-    let mut file = File::from(memfd_create("topology.xml", MFdFlags::MFD_CLOEXEC)?);
+    let mut file = rankrun_pinning::memfd("topology.xml")?;
     file.write_all(rankrun_pinning::topology_xml()?.as_bytes())?;
     Ok(file)
 }

@@ -22,8 +22,10 @@ def through_pool(pool: rankrun.Pool, jobs: int, ranks: int, program: str) -> Non
 
 def through_threads(command: list[str], jobs: int, at_once: int) -> None:
     """What a workflow tool does with any launcher."""
+    # Hydra can die of SIGPIPE when it forwards end-of-file to a rank that has ended.
+    silent, _ = os.pipe()
     with ThreadPoolExecutor(at_once) as threads:
-        list(threads.map(lambda _: subprocess.run(command, check=True), range(jobs)))
+        list(threads.map(lambda _: subprocess.run(command, stdin=silent, check=True), range(jobs)))
 
 
 def soak(jobs: int, program: str) -> None:

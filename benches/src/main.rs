@@ -6,6 +6,7 @@
 
 mod embedder;
 mod floor;
+mod python;
 mod restart;
 mod rows;
 mod scheduler;
@@ -47,7 +48,7 @@ struct Options {
     /// Time another build of rankrun too
     #[arg(long, value_name = "PATH", value_parser = baseline)]
     baseline: Option<Subject>,
-    /// Time no rows: run this many jobs through the library, and show memory and descriptors
+    /// Time no rows: run this many jobs through the library and from Python, and show memory and descriptors
     #[arg(long, value_name = "JOBS", conflicts_with = "rows")]
     soak: Option<usize>,
 }
@@ -70,7 +71,11 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
         _ => match Options::parse() {
             Options {
                 soak: Some(jobs), ..
-            } => embedder::soak(jobs).map(|()| ExitCode::SUCCESS),
+            } => {
+                embedder::soak(jobs)?;
+                python::soak(jobs);
+                Ok(ExitCode::SUCCESS)
+            }
             options => Ok(compare(&options)),
         },
     }
@@ -119,8 +124,10 @@ fn time(row: &Row, options: &Options) -> Option<Vec<Times>> {
         }
         _ => true,
     };
-    // The embedder is this program, which holds only its own build of the library.
-    let baseline = options.baseline.filter(|_| row.work != Work::Jobs);
+    // The embedder and the Python package hold only this build of the library.
+    let baseline = options
+        .baseline
+        .filter(|_| !matches!(row.work, Work::Jobs | Work::FromPython(..)));
     let subjects = row.subjects().filter(wanted).chain(baseline);
     let mut all: Vec<_> = subjects.map(Times::new).collect();
 
@@ -158,6 +165,9 @@ fn once(
         .args(program);
     for mpi in [subject.library(), row.library()].into_iter().flatten() {
         run = run.mpi(mpi);
+    }
+    if matches!(row.work, Work::FromPython(..)) {
+        run = run.with_python_package();
     }
     if matches!(row.work, Work::Spawn(_)) {
         // Open MPI's two worlds meet over TCP, and with several interfaces can miss each other.

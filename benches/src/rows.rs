@@ -39,6 +39,8 @@ pub(crate) enum Work {
     Again,
     /// `/bin/true`, as so many one-rank jobs through the library.
     Jobs,
+    /// This many jobs from Python, of `/bin/true` or of this library's hello.
+    FromPython(usize, Option<Mpi>),
     Exchange,
     /// The same in PMI-2.
     Exchange2,
@@ -106,6 +108,9 @@ pub(crate) fn all() -> Vec<Row> {
         ("pool-here", "1 rank inside a pool; Open MPI 5 is `prun` on a running `prte`", 1, Again, Here, Some(10.0)),
         ("pool-ssh", "8 hosts, real ssh, 1 rank each, inside a pool", 1, Again, Ssh(8), Some(10.0)),
         ("library", "1,000 one-rank jobs through the library; the aim is 1000 ms", 1000, Jobs, Here, None),
+        ("python-here", "2,000 one-rank jobs from Python; threads call the peers", 1, FromPython(2000, None), Here, Some(5.0)),
+        ("python-ssh", "20 jobs from Python, 8 hosts, real ssh, 1 rank each", 1, FromPython(20, None), Ssh(8), None),
+        ("python-mpi", "20 MPI hellos of 2 ranks from Python, MPICH 4", 2, FromPython(20, Some(Mpi::Mpich4)), Here, None),
         ("restart-rank", "A rank's death to the new ranks' start, 24 hosts, real ssh; Hydra is called again", 1, Restart(Victim::Rank), Ssh(24), Some(4.0)),
         ("restart-proxy", "A proxy's death to the new ranks' start, 24 hosts and a spare, real ssh; Hydra is called again", 1, Restart(Victim::Proxy), Ssh(24), Some(4.0)),
         ("restart-here", "A rank's death to the new ranks' start, 8 ranks here, beside `torchrun --max-restarts`", 8, Restart(Victim::Rank), Here, None),
@@ -164,6 +169,7 @@ impl Row {
     pub(crate) fn library(&self) -> Option<Mpi> {
         match self.work {
             Work::Hello(mpi) | Work::Spawn(mpi) => Some(mpi),
+            Work::FromPython(_, mpi) => mpi,
             _ => None,
         }
     }
@@ -204,6 +210,10 @@ impl Row {
             }
             Work::Input => vec!["wc".into(), "-c".into()],
             Work::Restart(victim) => restart::program(self, victim, bed),
+            Work::FromPython(_, mpi) => {
+                bed.install_python_package()?;
+                vec![mpi.map_or(Some("/bin/true".into()), |mpi| bed.compile(mpi, "hello.c"))?]
+            }
             Work::Interrupted => rank("init fence 0:say=up hang"),
             Work::Spawn(mpi) => vec![
                 bed.compile(mpi, "dynamic.c")?,
@@ -222,6 +232,8 @@ impl Row {
                 (Work::Stage, _) => false,
                 (_, Mpi::SlurmPmi2) => is_slurm,
                 (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
+                (Work::FromPython(_, Some(mpi)), _) => peer == mpi,
+                (Work::FromPython(..), _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
                 (Work::Again, _) if self.place == Place::Here => peer == Mpi::OpenMpi5,
                 (Work::Again | Work::Restart(_), _) => matches!(peer, Mpi::Mpich4 | Mpi::Mpich5),
                 (Work::Torch, _) => false,
@@ -289,6 +301,9 @@ impl Row {
             // Its marks are checked as they are read.
             Work::Restart(_) => true,
             Work::Torch => start.matches(": weight -3\n").count() == ranks,
+            Work::FromPython(_, None) => bytes == 0,
+            // The script fails if any job does.
+            Work::FromPython(_, Some(_)) => start.contains(&format!(" of {ranks} on ")),
             Work::Interrupted => start.starts_with("up\n"),
             Work::Input => *start == format!("{INPUT}\n"),
             Work::FloodToFiles => (0..ranks).all(|rank| {

@@ -130,6 +130,9 @@ impl Subject {
 
     /// The command line, up to the program.
     pub(crate) fn launch(self, row: &Row, bed: &Testbed) -> Vec<String> {
+        if let Work::FromPython(jobs, _) = row.work {
+            return crate::python::launch(self, jobs, row, bed);
+        }
         if let Work::Restart(_) = row.work {
             return crate::restart::launch(self, row, bed);
         }

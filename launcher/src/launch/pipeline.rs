@@ -71,14 +71,19 @@ impl Launch {
         let job = self.job.clone();
         let is_check = matches!(purpose, Purpose::Check(_));
         let is_first_run = purpose == Purpose::Run && self.last_placement.is_none();
-        if purpose != Purpose::DryRun {
+        if purpose != Purpose::DryRun && self.staging.is_none() {
             self.list_staged_files().await?;
         }
         if is_first_run && job.skip_bad_hosts {
             self.skip_bad_hosts().await?;
         }
         let fixed = match self.last_placement.clone() {
-            Some(last) => Some(self.mend_placement(&last).await?),
+            Some(last) => {
+                let mended = self.mend_placement(&last).await?;
+                // The last attempt may have changed staged files, such as its checkpoint.
+                self.list_staged_files().await?;
+                Some(mended)
+            }
             None => job.placement.clone(),
         };
 
@@ -149,8 +154,7 @@ impl Launch {
             self.last_placement = Some(placement.clone());
         }
         if !purpose.tolerates_bad_hosts() {
-            self.stage(&placement.hosts, &reached.by_host, purpose)
-                .await?;
+            self.stage(&placement.hosts, &reached.by_host).await?;
         }
         Ok(Prepared {
             placement,

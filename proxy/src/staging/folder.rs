@@ -18,12 +18,11 @@ use nix::fcntl::Flock;
 use nix::sys::statfs::statfs;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use rankrun_tree::protocol::HostError;
-use rankrun_tree::protocol::staging::Manifest;
+use rankrun_tree::protocol::staging::{FOLDER_PREFIX, Manifest, is_folder_of_copies};
 
 use super::journal::{Journal, Records};
 use crate::private_folder::{is_writable, make_private, open_own, try_lock};
 
-const PREFIX: &str = "rankrun.stage-";
 const FILES: &str = "files";
 const INCOMING: &str = "incoming";
 const JOURNAL: &str = "journal";
@@ -64,11 +63,13 @@ impl Folder {
     }
 
     pub(super) fn create_in(place: &Path, token: u64) -> io::Result<Self> {
-        let mut path = place.canonicalize()?.join(format!("{PREFIX}{token:016x}"));
+        let mut path = place
+            .canonicalize()?
+            .join(format!("{FOLDER_PREFIX}{token:016x}"));
         if make_private(&path).is_err() {
             // Hosts that share this place, or another user, may have taken the name.
             let suffix = getrandom::u32().map_err(|error| io::Error::other(error.to_string()))?;
-            path.set_file_name(format!("{PREFIX}{token:016x}-{suffix:08x}"));
+            path.set_file_name(format!("{FOLDER_PREFIX}{token:016x}-{suffix:08x}"));
             make_private(&path)?;
         }
         let fill = || {
@@ -113,7 +114,9 @@ impl Folder {
 
 /// The path of the original, if `path` is that of a copy on this host or another.
 pub(super) fn original_of(path: &Path) -> Option<PathBuf> {
-    let folder = path.ancestors().find(|folder| has_prefix(folder))?;
+    let folder = path
+        .ancestors()
+        .find(|folder| is_folder_of_copies(folder))?;
     Some(Path::new("/").join(path.strip_prefix(folder.join(FILES)).ok()?))
 }
 
@@ -132,7 +135,7 @@ pub(super) fn remove(path: &Path) {
 fn remove_stale(place: &Path) {
     let entries = fs::read_dir(place).into_iter().flatten().flatten();
     for path in entries.map(|entry| entry.path()) {
-        if has_prefix(&path)
+        if is_folder_of_copies(&path)
             && path.join(JOURNAL).exists()
             && let Ok(Ok(_lock)) = open_own(&path).map(try_lock)
         {
@@ -141,21 +144,18 @@ fn remove_stale(place: &Path) {
     }
 }
 
-/// Whether `path` is named as a folder of copies is.
-pub(super) fn has_prefix(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default();
-    name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
-}
-
 fn is_suitable(place: &Path) -> bool {
-    let is_local = |kind| !NETWORK_FILE_SYSTEMS.contains(&kind);
     // A colon would split the entries of `PATH`.
     place.is_absolute()
         && !place.as_os_str().as_encoded_bytes().contains(&b':')
         && place.is_dir()
         && is_writable(place)
-        && statfs(place).is_ok_and(|system| {
-            is_local(system.filesystem_type().0 as u32)
-                && !system.flags().contains(FsFlags::ST_NOEXEC)
-        })
+        && is_local(place)
+        && statvfs(place).is_ok_and(|system| !system.flags().contains(FsFlags::ST_NOEXEC))
+}
+
+/// Whether `path` exists, and not on a network file system.
+pub(super) fn is_local(path: &Path) -> bool {
+    statfs(path)
+        .is_ok_and(|system| !NETWORK_FILE_SYSTEMS.contains(&(system.filesystem_type().0 as u32)))
 }

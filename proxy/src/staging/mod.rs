@@ -29,7 +29,6 @@ use tokio::sync::watch;
 
 use self::receive::Receiver;
 use self::store::Store;
-use crate::ranks::environment::UserEnvironments;
 
 /// This process's copies. `None` until something is staged.
 static STORE: Mutex<Option<Store>> = Mutex::new(None);
@@ -214,8 +213,7 @@ pub(crate) async fn redirect(
             "find the staged files",
             nix::Error::ENOENT,
         ))?;
-        let environments = UserEnvironments::new(spec.clone(), on_launchers_host);
-        Ok(Arc::new(redirect::world(&spec, &environments, &root)))
+        Ok(Arc::new(redirect::world(&spec, &root, on_launchers_host)))
     })
     .await
 }

@@ -5,23 +5,31 @@
 
 use std::env::{join_paths, split_paths};
 use std::ffi::{OsStr, OsString};
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::fcntl::AT_FDCWD;
 use rankrun_process::lookup::{DEFAULT_PATH, interpreter_of};
 use rankrun_tree::protocol::staging::{STAGE_VARIABLE, StagedPaths};
 use rankrun_tree::protocol::{ProgramSpec, WorldSpec};
+use walkdir::WalkDir;
 
-use super::folder::original_of;
+use super::folder::{is_local, original_of};
 use super::journal::copy_of;
 use super::store::has_file_like;
 use crate::ranks::environment::{ProgramEnvironment, UserEnvironments};
 
 /// `spec` as this host runs it, whose copies lie under `root`.
-pub(super) fn world(spec: &WorldSpec, environments: &UserEnvironments, root: &Path) -> WorldSpec {
-    let mut spec = spec.clone();
+pub(super) fn world(spec: &Arc<WorldSpec>, root: &Path, on_launchers_host: bool) -> WorldSpec {
+    let environments = UserEnvironments::new(spec.clone(), on_launchers_host);
+    let mut spec = WorldSpec::clone(spec);
     if let Some(staged) = &spec.staged {
-        let copies = Copies { root, staged };
+        let copies = Copies {
+            root,
+            staged,
+            on_launchers_host,
+        };
         for (index, program) in spec.programs.iter_mut().enumerate() {
             copies.redirect(program, environments.of_program(index));
         }
@@ -33,6 +41,7 @@ pub(super) fn world(spec: &WorldSpec, environments: &UserEnvironments, root: &Pa
 struct Copies<'a> {
     root: &'a Path,
     staged: &'a StagedPaths,
+    on_launchers_host: bool,
 }
 
 impl Copies<'_> {
@@ -82,14 +91,30 @@ impl Copies<'_> {
     /// Whether ranks start in the copy of `directory`: on request, or if this host lacks the
     /// directory or a staged input in it.
     fn starts_in_copy(&self, directory: &Path) -> bool {
-        let is_here = |input: &PathBuf| match copy_of(self.root, input).metadata() {
-            Ok(copy) if copy.is_file() => has_file_like(input, (&copy).into()),
-            _ => input.exists(),
+        let is_missing = |input: &PathBuf| match input.starts_with(directory) {
+            true => !self.has_original(input),
+            false => directory.starts_with(input) && !self.has_original(directory),
         };
-        let inputs = self.staged.inputs.iter();
-        let mut inputs = inputs.filter(|input| input.starts_with(directory));
-        (self.staged.starts_in_copy || !directory.is_dir() || !inputs.all(is_here))
+        let mut inputs = self.staged.inputs.iter();
+        (self.staged.starts_in_copy || !directory.is_dir() || inputs.any(is_missing))
             && copy_of(self.root, directory).is_dir()
+    }
+
+    /// Whether this host has the staged file or folder `path` itself, in the version that was sent.
+    fn has_original(&self, path: &Path) -> bool {
+        let top = copy_of(self.root, path);
+        // Comparing a shared folder would have every host ask the file server about every file.
+        if top.is_dir() && (self.on_launchers_host || !is_local(path)) {
+            return path.is_dir();
+        }
+        let matches = |copy: walkdir::DirEntry| {
+            let original = Path::new("/").join(copy.path().strip_prefix(self.root).unwrap_or(path));
+            match fs::metadata(copy.path()) {
+                Ok(file) if file.is_file() => has_file_like(&original, (&file).into()),
+                _ => original.symlink_metadata().is_ok(),
+            }
+        };
+        WalkDir::new(top).into_iter().flatten().all(matches)
     }
 
     /// The original path of the program's file, searching as for any rank, and counting a staged

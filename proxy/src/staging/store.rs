@@ -15,10 +15,12 @@ use std::path::{Path, PathBuf};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use rankrun_tree::protocol::HostError;
-use rankrun_tree::protocol::staging::{Entry, EntryKind, FileVersion, Manifest, Timestamp};
+use rankrun_tree::protocol::staging::{
+    Entry, EntryKind, FileVersion, Manifest, Timestamp, is_folder_of_copies,
+};
 
 use super::cannot_stage;
-use super::folder::{Folder, has_prefix};
+use super::folder::Folder;
 use super::journal::{Identity, copy_of, make_writable};
 use super::receive::Lacking;
 
@@ -48,7 +50,7 @@ pub(super) fn list_originals(manifest: &Manifest) -> Vec<PathBuf> {
     let parents = manifest.entries.iter().filter(|entry| entry.kind == linked);
     let paths = parents.filter_map(list).flatten();
     paths
-        .filter(|path| manifest.find(path).is_none() && !has_prefix(path))
+        .filter(|path| manifest.find(path).is_none() && !is_folder_of_copies(path))
         .collect()
 }
 

@@ -5,6 +5,7 @@
 mod endings;
 mod pool;
 mod programs;
+mod restarts;
 
 use std::fs;
 use std::path::Path;
@@ -157,6 +158,36 @@ fn ranks_start_in_the_copy_only_where_the_directory_or_a_staged_input_is_missing
         .success()
         .lines(["a input", "b input"]);
     assert_eq!(leftovers(&bed), [""; 0]);
+}
+
+#[test]
+fn ranks_do_not_read_a_hosts_own_outdated_version_of_a_staged_folder() {
+    let Some(bed) = hosts(2) else { return };
+    bed.write("top/run/data/input", "new\n");
+    let launch = |path: &str| {
+        let show = "cat data/input; echo ${PWD#$RANKRUN_STAGE_DIR} | grep -cx $PWD";
+        let script = format!("cd top/run; rankrun -hosts b --stage {path} sh -c '{show}; true'");
+        sh(&bed, &script).run()
+    };
+    launch("data").success().prints("new\n1\n");
+    hide(&bed, "top");
+    for make in ["mkdir -p top/run/data", "echo older > top/run/data/input"] {
+        bed.sh(make).on("b").run().success();
+        for path in ["data", ".", "$(dirname $PWD)"] {
+            launch(path).success().prints("new\n0\n");
+        }
+    }
+}
+
+#[test]
+fn the_launchers_own_log_is_left_out_of_a_staged_folder() {
+    let Some(bed) = hosts(2) else { return };
+    // The login comes between the listing of the files and their transfer.
+    bed.script("login", r#"echo message >> run/log; exec ssh "$@""#);
+    bed.write("run/input", "");
+    let launch = "rankrun -launcher-exec login -hosts b --stage run sh -c '
+        ls $RANKRUN_STAGE_DIR$PWD/run' 2> run/log";
+    sh(&bed, launch).run().success().prints("input\n");
 }
 
 #[test]

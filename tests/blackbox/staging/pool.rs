@@ -45,3 +45,11 @@ fn a_launch_does_not_run_the_outdated_copy_that_an_earlier_one_left() {
         rankrun -n 1 --stage tools/data tool new";
     pool(&bed, script).run().status(0).prints("new\n");
 }
+
+#[test]
+fn a_staged_folder_that_holds_tmpdir_does_not_bring_the_copies_along() {
+    let bed = Testbed::local();
+    let script = r#"launch() { rankrun -n 1 --stage $TMPDIR sh -c 'ls -A $RANKRUN_STAGE_DIR$TMPDIR'; }
+        : > $TMPDIR/input; { launch; launch; } | grep -e input -e stage-"#;
+    pool(&bed, script).run().success().lines(["input"; 2]);
+}

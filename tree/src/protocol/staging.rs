@@ -13,6 +13,16 @@ use serde::{Deserialize, Serialize};
 /// The variable that tells ranks where the copies are.
 pub const STAGE_VARIABLE: &str = "RANKRUN_STAGE_DIR";
 
+/// How the name of a host's folder of copies starts.
+pub const FOLDER_PREFIX: &str = "rankrun.stage-";
+
+/// Whether `path` is named as a host's folder of copies is.
+pub fn is_folder_of_copies(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    name.as_encoded_bytes()
+        .starts_with(FOLDER_PREFIX.as_bytes())
+}
+
 /// The most file data in one [`Piece`].
 pub const PIECE_SIZE: usize = 128 << 10;
 /// How many pieces the launcher may be ahead of the slowest host. This bounds the memory of every

@@ -5,14 +5,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
-use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use nix::sys::stat::fstat;
 use rankrun_process::threads;
 use rankrun_tree::protocol::staging::{
-    Entry, EntryKind, FileVersion, Manifest, ProgramLibraries, StagedPaths,
+    Entry, EntryKind, FileVersion, Manifest, ProgramLibraries, StagedPaths, is_folder_of_copies,
 };
 use walkdir::WalkDir;
 
@@ -39,8 +40,8 @@ pub(super) async fn on_thread<T: Send + 'static>(
     result.map_err(|error| Failure::system("start a thread", &error))?
 }
 
-/// Lists all that `job` stages.
-pub(super) async fn list(job: Arc<Job>) -> Result<Staging, Failure> {
+/// Lists all that `job` stages, in a manifest with this `token`.
+pub(super) async fn list(job: Arc<Job>, token: u64) -> Result<Staging, Failure> {
     let programs = programs::find(job.clone()).await?;
     on_thread(move || {
         let (request, mut listing) = (&job.staging, Listing::default());
@@ -88,7 +89,7 @@ pub(super) async fn list(job: Arc<Job>) -> Result<Staging, Failure> {
         let manifest = Manifest {
             entries: listing.into_entries()?,
             tmpdir: programs::variable(&job, &job.programs[0], "TMPDIR").map(Into::into),
-            token: RandomState::new().hash_one(std::process::id()),
+            token,
         };
         Ok(Staging {
             manifest: Arc::new(manifest),
@@ -126,12 +127,20 @@ impl Listing {
         if self.is_under_root(&top) {
             return Ok(top);
         }
-        for found in WalkDir::new(&top) {
+        let own_output = own_output_files();
+        // If `TMPDIR` lies in the folder, the copies of this host's other launches do too.
+        let walk = WalkDir::new(&top).into_iter();
+        for found in
+            walk.filter_entry(|entry| entry.depth() == 0 || !is_folder_of_copies(entry.path()))
+        {
             let found = found.and_then(|entry| Ok((entry.metadata()?, entry.into_path())));
             let (metadata, path) = found.map_err(|error| {
                 let path = error.path().unwrap_or(path).to_owned();
                 cannot_stage(&path)(error.into_io_error().unwrap_or(nix::Error::ELOOP.into()))
             })?;
+            if path != top && own_output.contains(&(metadata.dev(), metadata.ino())) {
+                continue;
+            }
             match kind_of(&path, &metadata).map_err(cannot_stage(&path))? {
                 Some(kind) => _ = self.entries.insert(path, kind),
                 None if path == top => {
@@ -273,6 +282,13 @@ impl Listing {
         let entries = self.entries.into_iter();
         Ok(entries.map(|(path, kind)| Entry { path, kind }).collect())
     }
+}
+
+/// The device and inode of this process's standard output and error. A job's log often lies in a
+/// staged folder, and any message would change it during the transfer.
+fn own_output_files() -> Vec<(u64, u64)> {
+    let files = [fstat(io::stdout()), fstat(io::stderr())].into_iter();
+    Vec::from_iter(files.flatten().map(|file| (file.st_dev, file.st_ino)))
 }
 
 /// `None` for what is not a file, a folder or a link.

@@ -9,6 +9,7 @@ mod programs;
 mod reader;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use rankrun_tree::protocol::{HostId, Query, QueryAnswer, QueryReply, WorldSpec};
 use self::reader::Reader;
 use super::inbox::Wakeup;
 use super::reach::{FIRST_PROGRESS, PROGRESS_INTERVAL};
-use super::{Failures, Launch, Purpose};
+use super::{Failures, Launch};
 use crate::job::staging::StagingRequest;
 use crate::placement::Host;
 use crate::report::outcome::causes::FailureLog;
@@ -97,12 +98,18 @@ pub(crate) fn fan_out_for(bytes: u64) -> u32 {
 impl Launch {
     /// Lists what the job stages, if anything, and has the session narrow its tree to suit.
     pub(super) async fn list_staged_files(&mut self) -> Result<(), Failure> {
-        if self.staging.is_some() || self.job.staging == StagingRequest::default() {
+        if self.job.staging == StagingRequest::default() {
             return Ok(());
         }
         let (start, job) = (Instant::now(), self.job.clone());
+        // A restart keeps the token, so that a spare host's folder has the same path as the others'.
+        let token = match &self.staging {
+            Some(earlier) => earlier.manifest.token,
+            None => RandomState::new().hash_one(std::process::id()),
+        };
         // The messages meanwhile are about hosts, whose states the answer to `Reach` repeats.
-        let staging = self.complete(listing::list(job), &mut Vec::new()).await??;
+        let listing = listing::list(job, token);
+        let staging = self.complete(listing, &mut Vec::new()).await??;
         if !self.job.launcher.is_fan_out_chosen {
             let bytes = sizes(&staging.manifest).flatten().sum();
             self.session.send(ToSession::Narrow(fan_out_for(bytes)));
@@ -117,15 +124,10 @@ impl Launch {
         &mut self,
         hosts: &[Host],
         ids: &[Option<HostId>],
-        purpose: Purpose,
     ) -> Result<(), Failures> {
         let Some(staging) = &mut self.staging else {
             return Ok(());
         };
-        // After a restart, a host may have a new proxy.
-        if purpose == Purpose::Run {
-            staging.hosts.clear();
-        }
         let named = ids.iter().zip(hosts);
         let names: BTreeMap<_, _> = named
             .filter_map(|(id, host)| Some(((*id)?, host.name.as_str())))
@@ -167,7 +169,7 @@ impl Launch {
                 total = transfer.wanted_bytes();
                 tracing::info!(bytes = total, "staging the files that hosts lack");
                 let (manifest, wanted) = (transfer.manifest.clone(), transfer.wanted.clone());
-                let is_kept = self.session.pool_hosts.is_some();
+                let is_kept = self.session.pool_hosts.is_some() || self.job.restarts > 0;
                 reader = Some(Reader::start(manifest, wanted, is_kept)?);
             }
             let has_room = pieces < transfer.taken + PIECE_WINDOW;

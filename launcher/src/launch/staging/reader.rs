@@ -28,7 +28,7 @@ const KERNEL_TICK: Duration = Duration::from_millis(10);
 pub(super) struct Reader(mpsc::Receiver<Result<Piece, Failure>>);
 
 impl Reader {
-    /// Starts to read the entries that are `wanted`. `is_kept` says that later launches will trust
+    /// Starts to read the entries that are `wanted`. `is_kept` says that later launches or restarts will trust
     /// the copies by their versions.
     pub(super) fn start(
         manifest: Arc<Manifest>,

@@ -8,7 +8,7 @@
 //! ask as one, and move only together.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use rankrun_pinning::Policy;
@@ -78,7 +78,8 @@ impl Launch {
                 SlotAnswer::Granted(grants) => {
                     self.keep_shares(&pool_hosts, &grants);
                     if moves_hosts {
-                        return Ok(moved_by_host(placement, &ids, &grants));
+                        move_whole_hosts(&mut placement, &ids, &grants);
+                        return Ok(placement);
                     }
                     return moved(placement, &ids, &grants, request.as_ref())
                         .map_err(Failure::from);
@@ -139,20 +140,13 @@ impl Launch {
         if wanted.relocation != RelocationPolicy::Nowhere {
             wanted.relocation = RelocationPolicy::SameCounts;
         }
-        // Where programs differ, the first one's ranks may not be the ones that need the most.
-        let largest = wanted
-            .hosts
-            .iter()
-            .map(|host| host.usual)
-            .max()
-            .unwrap_or(1);
+        // Where programs differ, the ranks that were made up for a spare say nothing of its needs.
         let spare_ids = &ids[placement.hosts.len()..];
-        for spare in wanted
-            .hosts
-            .iter_mut()
-            .filter(|it| spare_ids.contains(&Some(it.host)))
-        {
-            spare.usual = largest;
+        let hosts = wanted.hosts.iter_mut();
+        let (spares, others): (Vec<_>, Vec<_>) =
+            hosts.partition(|it| spare_ids.contains(&Some(it.host)));
+        if let Some(largest) = others.iter().map(|host| host.usual).max() {
+            (spares.into_iter()).for_each(|spare| spare.usual = largest.max(1));
         }
         let grants = loop {
             match self.await_answer(Some(wanted.clone()), all.size()).await? {
@@ -162,19 +156,10 @@ impl Launch {
         };
         self.keep_shares(&pool_hosts, &grants);
 
-        // The grants are in the order of the hosts that they stand for.
-        let mut ids = ids;
-        let asked = wanted.hosts.iter().filter(|host| host.usual > 0);
-        let index_of = |ids: &[_], id| ids.iter().position(|known| *known == Some(id));
-        let places: Vec<_> = asked.map(|host| index_of(&ids, host.host)).collect();
-        for (place, grant) in places.into_iter().zip(&grants) {
-            if let Some((place, granted)) = place.zip(index_of(&ids, grant.host)) {
-                all.hosts.swap(place, granted);
-                ids.swap(place, granted);
-            }
-        }
+        move_whole_hosts(&mut all, &ids, &grants);
         self.spares.hosts = all.hosts.split_off(placement.hosts.len());
-        placement.hosts = all.hosts;
+        all.runs.truncate(placement.runs.len());
+        *placement = all;
         Ok(())
     }
 
@@ -389,23 +374,27 @@ fn relocation_policy(
     }
 }
 
-/// `placement`, with all the ranks of each of its hosts in the pool on the next granted host.
-fn moved_by_host(mut placement: Placement, ids: &[Option<HostId>], grants: &[Grant]) -> Placement {
-    let mut first = HashMap::new();
-    for (index, id) in (0..).zip(ids) {
-        first.entry(*id).or_insert(index);
+/// Exchanges each host of `placement` that has ranks in the pool for the host that was granted in
+/// its stead. The grants are in the order of the hosts that they stand for.
+fn move_whole_hosts(placement: &mut Placement, ids: &[Option<HostId>], grants: &[Grant]) {
+    let (mut ids, mut index_of) = (ids.to_vec(), HashMap::new());
+    for (index, id) in ids.iter().enumerate() {
+        index_of.entry(*id).or_insert(index);
     }
-    let used = ids.iter().zip(placement.used_hosts());
-    let used = used.filter(|(id, is_used)| id.is_some() && *is_used);
-    let used = BTreeSet::from_iter(used.map(|(id, _)| first[id]));
-    let granted = grants.iter().map(|grant| first[&Some(grant.host)]);
-    let moves: HashMap<u32, u32> = used.into_iter().zip(granted).collect();
+    // The launcher's host may be listed under two names.
     for run in &mut placement.runs {
-        run.host = *moves
-            .get(&first[&ids[run.host as usize]])
-            .unwrap_or(&run.host);
+        if let id @ Some(_) = ids[run.host as usize] {
+            run.host = index_of[&id] as u32;
+        }
     }
-    placement
+    let is_used = placement.used_hosts();
+    let places = (0..ids.len()).filter(|&index| is_used[index] && ids[index].is_some());
+    for (place, grant) in Vec::from_iter(places).into_iter().zip(grants) {
+        let granted = index_of[&Some(grant.host)];
+        placement.hosts.swap(place, granted);
+        ids.swap(place, granted);
+        index_of.extend([(ids[place], place), (ids[granted], granted)]);
+    }
 }
 
 /// `placement`, with as many ranks on each host as it was granted.

@@ -6,9 +6,11 @@
 
 use std::collections::BTreeSet;
 
+use rankrun_pinning::Policy;
+
 use super::{Failures, Launch, Purpose};
 use crate::hosts::{Entry, NameIndex};
-use crate::placement::{Host, Placement, PlacementRequest};
+use crate::placement::{Host, PartRequest, Placement, PlacementRequest};
 use crate::report::check::{Check, HostCheck};
 use crate::session::ToSession;
 use crate::{Failure, Job, Notice, Replacement};
@@ -88,11 +90,12 @@ impl Job {
         if count == 0 {
             return Ok(Vec::new());
         }
-        if self.placement.is_some() {
-            let why = "a job with a fixed placement has no list to take spare hosts from";
+        if self.placement.is_some() || matches!(self.pinning.policy, Policy::ByRank(_)) {
+            let why =
+                "a job with a rank file or a fixed placement has no list to take spare hosts from";
             return Err(Failure::Invalid(why.into()));
         }
-        let mut hosts = request.hosts()?;
+        let mut hosts = hosts_with_unnamed_last(request)?;
         if hosts.len() <= count {
             return Err(Failure::Invalid(format!(
                 "cannot hold back {count} of the job's {} hosts as spares, since none would be left for its ranks",
@@ -106,9 +109,23 @@ impl Job {
     }
 }
 
+/// The hosts of `request`. Where programs name their own, the other hosts of the job's list come
+/// last, even if no program uses that list.
+fn hosts_with_unnamed_last(request: &PlacementRequest) -> Result<Vec<Host>, Failure> {
+    let own_lists = request.parts.iter().filter_map(|part| part.hosts.as_ref());
+    let named = NameIndex::new(own_lists.flat_map(|list| list.names()));
+    let mut request = request.clone();
+    if request.shared_hosts().is_some() && request.parts.iter().all(|it| it.hosts.is_some()) {
+        request.parts.push(PartRequest::default());
+    }
+    let mut hosts = request.hosts()?;
+    hosts.sort_by_cached_key(|host| !named.covers(&host.name));
+    Ok(hosts)
+}
+
 impl Launch {
     /// Starts the spares' proxies together with those of `placement`, and replaces the hosts that
-    /// cannot be reached.
+    /// cannot be reached. The spares get the staged files now, since those may change during the job.
     pub(super) async fn reach_with_spares(
         &mut self,
         placement: &mut Placement,
@@ -117,9 +134,9 @@ impl Launch {
         let mut wanted = placement.used_hosts();
         wanted.resize(hosts.len(), true);
         let reached = self.reach(&hosts, &wanted, Purpose::Recover(None)).await?;
-        let answers = hosts.into_iter().zip(wanted).zip(reached.by_host);
+        let answers = hosts.iter().zip(wanted).zip(&reached.by_host);
         let down = answers.filter(|((_, is_wanted), id)| *is_wanted && id.is_none());
-        self.spares.lost = down.map(|((host, _), _)| host.name).collect();
+        self.spares.lost = down.map(|((host, _), _)| host.name.clone()).collect();
         if !self.spares.replace_lost(placement) {
             return Err(Failures(reached.failures));
         }
@@ -130,7 +147,7 @@ impl Launch {
                 replacements,
             });
         }
-        Ok(())
+        self.stage(&hosts, &reached.by_host).await
     }
 
     /// Checks the hosts of `placement` before a restart, and replaces those that are lost or fail.

@@ -8,6 +8,14 @@ fn ulfm(hosts: usize) -> Option<Built> {
     Built::new(Testbed::hosts(hosts)?, Mpi::OpenMpi5, "ulfm.c")
 }
 
+fn lose_b(bed: &Testbed) {
+    let processes = bed.processes_on("b");
+    let proxies = processes.iter().filter(|process| process.is("rankrun"));
+    // The keeper is the first. Its proxy then ends the ranks, and reports nothing of them.
+    let keeper = proxies.min_by_key(|process| process.pid).unwrap();
+    keeper.signal(Signal::SIGKILL);
+}
+
 #[test]
 fn the_ranks_of_one_host_survive_one_that_is_killed() {
     let Some(built) = ulfm(1) else { return };
@@ -36,17 +44,7 @@ fn the_other_hosts_survive_one_that_is_lost_and_get_its_replacements() {
         .env("REPLACE", "1")
         .start();
     run.wait_for("ready", 2);
-    let processes = built.bed.processes_on("b");
-    let proxies: Vec<_> = processes
-        .iter()
-        .filter(|process| process.is("rankrun"))
-        .collect();
-    // The keeper is the first. Its proxy then ends the ranks, and reports nothing of them.
-    proxies
-        .iter()
-        .min_by_key(|process| process.pid)
-        .unwrap()
-        .signal(Signal::SIGKILL);
+    lose_b(&built.bed);
     run.wait()
         .status(0)
         .lines([
@@ -58,6 +56,25 @@ fn the_other_hosts_survive_one_that_is_lost_and_get_its_replacements() {
             "a replacement on c is one of 4",
         ])
         .says(["lost b", "the job goes on"]);
+}
+
+#[test]
+fn the_idle_timeout_starts_again_when_the_only_host_that_writes_is_lost() {
+    let Some(built) = ulfm(3) else { return };
+    built.bed.script(
+        "ticking",
+        "((PMIX_RANK == 1)) && while echo tick; do sleep .1; done &\n\"$@\"; exec sleep 600",
+    );
+    let line = "--with-ft ulfm --idle-timeout 2 -hosts a:1,b:1,c:1 ticking @ hold 1";
+    let run = built.rankrun(line).start();
+    run.wait_for("ready", 1).wait_for("tick", 25);
+    let loss = std::time::Instant::now();
+    lose_b(&built.bed);
+    let done = run.wait();
+    done.status(124)
+        .says(["lost b", "the job is hung"])
+        .check(loss.elapsed().as_secs() >= 2, "a whole timeout")
+        .check(!done.stderr.contains("no answer"), "no wait for b");
 }
 
 #[test]

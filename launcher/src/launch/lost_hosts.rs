@@ -14,7 +14,9 @@ use std::time::Duration;
 
 use rankrun_tree::protocol::{HostId, ProxyProcesses, Query, QueryAnswer};
 
+use super::reach::local_hosts;
 use super::{Failures, Launch, Purpose};
+use crate::Failure;
 use crate::hosts::NameIndex;
 use crate::placement::Host;
 use crate::session::HostState;
@@ -30,6 +32,23 @@ pub(crate) struct LostHosts {
 }
 
 impl Launch {
+    /// The host whose proxy got the signal that `failure` reports, if that means that the host is
+    /// shutting down. Under a scheduler it may be how the job is cancelled, as by `scancel --signal`.
+    pub(crate) fn host_shutting_down<'a>(&self, failure: &'a Failure) -> Option<&'a str> {
+        let Failure::Signalled {
+            signal: libc::SIGTERM | libc::SIGHUP,
+            host: Some(name),
+        } = failure
+        else {
+            return None;
+        };
+        let host = Host {
+            name: name.clone(),
+            ..Host::default()
+        };
+        (self.job.allocation.is_none() && !local_hosts(&self.job, &[host])[0]).then_some(name)
+    }
+
     /// Notes a change of the host `id`. `name` is given if it has ranks of the current attempt.
     pub(crate) fn note_host_change(&mut self, id: HostId, name: Option<&str>, state: &HostState) {
         let HostState::Lost(lost, cause) = state else {

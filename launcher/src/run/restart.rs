@@ -28,7 +28,7 @@ pub(super) async fn run_attempts(launch: &mut Launch) -> Result<Outcome, Failure
     loop {
         let start = Instant::now();
         let mut end = supervise::run(launch, &mut streams, world).await?;
-        let next = match end.may_restart && can_get_better(&end) {
+        let next = match end.may_restart && can_get_better(launch, &end) {
             true => {
                 let pause = backoff.pause_after(start.elapsed());
                 prepare_restart(launch, &mut streams, &end, pause).await
@@ -67,8 +67,11 @@ async fn prepare_restart(
     end: &AttemptEnd,
     pause: Duration,
 ) -> Result<super::ReadyWorld, Failures> {
-    if let Some(failure) = &end.told_to_end {
-        return Err(failure.clone().into());
+    for request in &end.end_requests {
+        match launch.host_shutting_down(request) {
+            Some(host) => _ = launch.spares.lost.insert(host.into()),
+            None => return Err(request.clone().into()),
+        }
     }
     if end.is_suspended {
         launch.await_resume().await?;
@@ -103,7 +106,7 @@ fn is_from_outside(failure: &Failure) -> bool {
 }
 
 /// Whether the attempt failed, and only in ways that another attempt may escape.
-fn can_get_better(end: &AttemptEnd) -> bool {
+fn can_get_better(launch: &Launch, end: &AttemptEnd) -> bool {
     let Outcome {
         failures, exits, ..
     } = &end.outcome;
@@ -112,11 +115,11 @@ fn can_get_better(end: &AttemptEnd) -> bool {
     let is_loss = |failure| matches!(failure, &Failure::HostLost { .. });
     let is_work_done =
         exits.iter().filter(has_succeeded).count() == end.ranks && failures.iter().all(is_loss);
-    !failures.is_empty() && !is_work_done && failures.iter().all(is_transient)
+    !failures.is_empty() && !is_work_done && failures.iter().all(|it| is_transient(launch, it))
 }
 
 /// Whether another attempt may escape this failure. Nobody meant it, and it is not in the job itself.
-pub(super) fn is_transient(failure: &Failure) -> bool {
+pub(super) fn is_transient(launch: &Launch, failure: &Failure) -> bool {
     match failure {
         // A shell or another wrapper cannot find the program, or cannot run it.
         Failure::Ranks {
@@ -129,7 +132,7 @@ pub(super) fn is_transient(failure: &Failure) -> bool {
         Failure::Aborted { code, .. } => *code != 0,
         Failure::HostLost { .. } | Failure::Unreachable { .. } | Failure::IdleTimeout(_) => true,
         Failure::Host { host_error, .. } => matches!(host_error, HostError::System { .. }),
-        _ => false,
+        _ => launch.host_shutting_down(failure).is_some(),
     }
 }
 

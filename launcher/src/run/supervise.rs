@@ -33,8 +33,8 @@ pub(super) struct AttemptEnd {
     pub(super) may_restart: bool,
     /// The failures that the owner is to hear of only if no restart follows.
     pub(super) unreported: Vec<Failure>,
-    /// The owner's request to end, which is not among the failures if it came after another.
-    pub(super) told_to_end: Option<Failure>,
+    /// The signals and requests to end. One that came after a failure is not among the failures.
+    pub(super) end_requests: Vec<Failure>,
     pub(super) is_suspended: bool,
 }
 
@@ -105,6 +105,7 @@ pub(super) async fn run(
     }
     supervisor.serve().await;
     let mut end = supervisor.end;
+    end.end_requests = std::mem::take(&mut supervisor.control.end_requests);
     let (last_events, mut outcome) = supervisor.control.finish();
     outcome.startup = supervisor.startup.times;
     for event in last_events {
@@ -118,7 +119,9 @@ impl AttemptEnd {
     /// Gives `event` to the owner, unless it is a failure that may lead to a restart.
     fn pass_on(&mut self, launch: &Launch, event: Event) {
         match event {
-            Event::Failed(failure) if self.may_restart && restart::is_transient(&failure) => {
+            Event::Failed(failure)
+                if self.may_restart && restart::is_transient(launch, &failure) =>
+            {
                 return self.unreported.push(failure);
             }
             Event::Failed(_) => {
@@ -179,6 +182,9 @@ impl Supervisor<'_> {
                 self.delivery
                     .limit_drain(self.launch, self.control.worlds().open());
             }
+            if self.launch.job.idle_timeout.is_some() {
+                self.control.note_reader(!self.delivery.is_idle());
+            }
             let own = [
                 self.stopping.as_ref().map(|(_, due)| *due),
                 self.reader_watch.map(|(_, due)| due),
@@ -198,10 +204,7 @@ impl Supervisor<'_> {
                 .next(progress, deadline, pin!(self.spawns.next_progress()))
                 .await;
             match wakeup {
-                Wakeup::End(failure) => {
-                    self.end.told_to_end.get_or_insert(failure.clone());
-                    self.control.end(failure, self.launch.clock.now());
-                }
+                Wakeup::End(failure) => self.control.end(failure, self.launch.clock.now()),
                 Wakeup::Ranks(command) => self.handle_command(command),
                 Wakeup::Deadline => self.handle_time(),
                 Wakeup::Session(message) => self.handle_session(message),
@@ -356,8 +359,6 @@ impl Supervisor<'_> {
                 // A shell starts a background job with SIGINT ignored, and the ranks inherit that.
                 let is_ignored = self.launch.job.ignored_signals().contains(&signal);
                 let signal = if is_ignored { libc::SIGTERM } else { signal };
-                let failure = Failure::Signalled { signal, host: None };
-                self.end.told_to_end.get_or_insert(failure);
                 self.control.terminate(signal, None, now);
             }
             // The rest are notices, which the inbox passes on, or concern only the pipeline.

@@ -25,6 +25,20 @@ fn a_lost_host_is_replaced_by_a_ready_spare_and_the_others_keep_their_ranks() {
 }
 
 #[test]
+fn a_host_that_shuts_down_is_replaced() {
+    let Some(bed) = Hosts::new(3).stand_in().start() else {
+        return;
+    };
+    // A shutdown sends SIGTERM to every process.
+    let script = "[ $K$(hostname) != 0b ] || kill $PPID; [ $K = 1 ] || exec sleep 600; hostname";
+    job(&bed, "--restarts 1 --spare-hosts 1 -hosts a,b,c", script)
+        .run()
+        .status(0)
+        .lines(["a", "c"])
+        .says(["with c in place of b", "SIGTERM"]);
+}
+
+#[test]
 fn without_a_spare_a_host_whose_proxy_was_killed_is_reached_again() {
     let Some(bed) = Hosts::new(3).stand_in().start() else {
         return;
@@ -161,4 +175,64 @@ fn in_a_pool_a_spare_holds_slots_until_its_job_ends() {
             "localhost line",
             "localhost line",
         ]);
+}
+
+/// A rank that kills its proxy in the first attempt if it is rank 0, and prints a line in the second.
+const LOSE_FIRST: &str = r#"sh -c 'case $RANKRUN_RESTART_COUNT$PMI_RANK in
+    00) kill -9 $PPID; exec sleep 600;; 0*) exec sleep 600;; *) echo;; esac'"#;
+
+#[test]
+fn programs_with_their_own_hosts_or_placement_get_a_spare_from_the_jobs_list() {
+    let bed = Testbed::local();
+    let flags = "--restarts 1 --spare-hosts 1 -launcher fork --oversubscribe \
+        --prepend-pattern %r%h -hosts x,y,z";
+    for (first, second, expected) in [
+        ("-n 1 -host x", "-n 2 -host y", ["0z", "1y", "2y"]),
+        ("-n 2", "-n 1 -host own", ["0z", "1y", "2own"]),
+        ("-n 1 -ppn 1", "-n 2 -ppn 2", ["0z", "1y", "2y"]),
+    ] {
+        let line = format!("{flags} {first} {LOSE_FIRST} : {second} {LOSE_FIRST}");
+        bed.rankrun(&line).run().status(0).lines(expected);
+    }
+}
+
+#[test]
+fn in_a_pool_programs_move_off_a_busy_host_and_keep_their_spare() {
+    let bed = Testbed::local();
+    let script = format!(
+        "rankrun -n 2 rank touch=busy await=free & rank await=busy
+        rankrun --restarts 1 --spare-hosts 1 --prepend-pattern %r%h \
+            -n 1 -ppn 1 {LOSE_FIRST} : -n 2 -ppn 2 {LOSE_FIRST}
+        touch free; wait"
+    );
+    bed.rankrun("--pool -launcher fork -hosts p:2,q:2,r:2,s:2 -- bash --norc -c")
+        .arg(script)
+        .run()
+        .status(0)
+        .lines(["0s", "1r", "2r"]);
+}
+
+#[test]
+fn a_rank_file_is_refused_with_spare_hosts_and_loses_no_rank_to_them() {
+    let bed = Testbed::local();
+    bed.write("ranks", "rank 0=x slot=0\nrank 1=y slot=0\n");
+    bed.rankrun("--rankfile ranks --spare-hosts 1 -launcher fork echo")
+        .run()
+        .status(2)
+        .says_once(["rank file", "spare hosts"]);
+}
+
+#[test]
+fn a_spare_has_the_staged_files_as_they_were_at_the_start() {
+    let Some(bed) = Hosts::new(3).stand_in().start() else {
+        return;
+    };
+    bed.write("input", "first\n");
+    let script = "[ $K = 1 ] || { echo edited > input; kill -9 $PPID; exec sleep 600; }
+        hostname; cat input";
+    let flags = "--restarts 1 --spare-hosts 1 -hosts b,c --stage input";
+    job(&bed, flags, script)
+        .run()
+        .status(0)
+        .prints("c\nfirst\n");
 }

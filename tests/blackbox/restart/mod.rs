@@ -97,6 +97,9 @@ fn an_idle_job_is_restarted_unless_a_signal_comes_while_it_ends() {
     bed.write("go", "");
     let done = running.wait();
     restarted(&done, 0).check(done.code != 0, "a failure");
+    let signals_its_proxy = "trap 'kill $PPID; exec sleep 600' TERM; sleep 600 & wait";
+    let done = job(&bed, &format!("{flags} --grace 2"), signals_its_proxy).run();
+    restarted(&done, 0).status(143);
 }
 
 #[test]

@@ -332,6 +332,18 @@ fn a_job_restarts_on_a_spare_or_in_a_new_step() {
 }
 
 #[test]
+fn a_hung_job_is_reported_and_restarted_in_its_step() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    let script = "rankrun --restarts 1 --idle-timeout 2 --stacks \
+        sh -c '[ $RANKRUN_RESTART_COUNT = 1 ] || exec sleep 600; hostname'";
+    (slurm.batch("-N3", script))
+        .status(0)
+        .lines(["a", "b", "c"])
+        .says(["ranks 0-2 on", "the ranks' stacks", "restart 1 of 1"]);
+}
+
+#[test]
 fn jax_initialises_with_no_arguments_though_a_hosts_ranks_share_a_task() {
     let Some(bed) = hosts() else { return };
     let Some(gather) = crate::torch::program(&bed, "jax") else {

@@ -26,6 +26,18 @@ fn time_behind_a_slow_reader_is_not_idle_time() {
 }
 
 #[test]
+fn a_hung_job_keeps_the_output_that_its_reader_has_yet_to_take_and_is_then_restarted() {
+    // The output fits the launcher's window, so the host has nothing left to send. The reader
+    // outwaits the idle timeout and the 3 s that an ending job would give it.
+    let line = "set -o pipefail; rankrun --restarts 1 --idle-timeout 1 -n 1 bash -c \
+        'head -c 200000 /dev/zero; ((RANKRUN_RESTART_COUNT)) || exec sleep 600' \
+        | { sleep 5.5; wc -c; }";
+    let bed = Testbed::local();
+    let done = bed.command("bash").args(["-c", line]).run();
+    done.status(0).prints("400000\n").says(["restart 1 of 1"]);
+}
+
+#[test]
 fn time_spent_stopped_is_not_idle_time() {
     let bed = Testbed::local();
     let job = bed
@@ -150,4 +162,20 @@ fn python_ranks_show_their_frames_through_the_py_spy_beside_their_interpreter() 
         !done.stderr.contains("no stack"),
         "the stack of a rank with a handler too",
     );
+}
+
+#[test]
+fn a_job_that_hangs_on_other_hosts_shows_their_stacks_and_is_restarted() {
+    let Some(bed) = has_eu_stack().and_then(|()| Testbed::hosts(3)) else {
+        return;
+    };
+    let run = bed.rankrun("--restarts 1 --idle-timeout 2 --stacks -hosts b,c --fan-out 1 sh -c");
+    let done = run
+        .arg("[ $RANKRUN_RESTART_COUNT = 1 ] || exec sleep 600; hostname")
+        .run();
+    done.status(0).lines(["b", "c"]).says([
+        "ranks 0-1 on b,c",
+        "nanosleep",
+        "restart 1 of 1: the job is hung",
+    ]);
 }

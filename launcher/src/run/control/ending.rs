@@ -19,7 +19,9 @@ impl Control {
     /// The launcher, or the proxy on `host`, got a signal that asks the launch to end.
     pub(crate) fn terminate(&mut self, signal: i32, host: Option<String>, now: Duration) {
         let delay = self.termination_delay(signal, host.is_none());
-        self.end_gracefully(Failure::Signalled { signal, host }, signal, delay, now);
+        let failure = Failure::Signalled { signal, host };
+        self.end_requests.push(failure.clone());
+        self.end_gracefully(failure, signal, delay, now);
     }
 
     /// Ends the launch at its owner's request: gracefully for a signal, and otherwise at once.
@@ -27,6 +29,7 @@ impl Control {
         if let Failure::Signalled { signal, host } = failure {
             return self.terminate(signal, host, now);
         }
+        self.end_requests.push(failure.clone());
         // A cancel during the grace period only cuts that short, and adds no failure.
         if std::mem::replace(&mut self.was_told_to_end, true) {
             self.kill(Ending::KILL);

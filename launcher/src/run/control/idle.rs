@@ -18,13 +18,20 @@ pub(super) struct IdleWatch {
     /// When the timeout passes for the hosts that do not time themselves: those that have yet to open
     /// their world, and those whose ranks have ended.
     earliest: Duration,
+    /// Whether output that the hosts have already sent waits for its reader. An end would drop it.
+    is_reader_behind: bool,
 }
 
 impl Control {
     /// When the launch counts as hung, unless a host reports a write first.
     pub(super) fn idle_deadline(&self) -> Option<Duration> {
         self.rules.idle_timeout?;
-        (self.stage == Stage::Running && self.idle.active.is_empty()).then_some(self.idle.earliest)
+        let is_silent = self.idle.active.is_empty() && !self.idle.is_reader_behind;
+        (self.stage == Stage::Running && is_silent).then_some(self.idle.earliest)
+    }
+
+    pub(crate) fn note_reader(&mut self, is_behind: bool) {
+        self.idle.is_reader_behind = is_behind;
     }
 
     pub(super) fn end_if_idle(&mut self, now: Duration) {
@@ -41,6 +48,13 @@ impl Control {
         self.idle.earliest = now.saturating_add(self.rules.idle_timeout.unwrap_or_default());
     }
 
+    /// `host` has no ranks of `world` any more. It may have written until now, so the others get a
+    /// whole timeout.
+    pub(super) fn stop_timing_host(&mut self, world: u32, host: HostId, now: Duration) {
+        self.idle.active.remove(&(world, host));
+        self.restart_idle_timeout(now);
+    }
+
     /// Must follow [`Watch::observe`](super::Watch::observe), which counts each host's ranks.
     pub(super) fn observe_activity(&mut self, number: u32, report: &Report, now: Duration) {
         let Some(world) = self.rules.idle_timeout.and(self.worlds.get(number)) else {
@@ -52,8 +66,7 @@ impl Control {
             Report::Idle(host, true) => _ = active.remove(&(number, host)),
             Report::Idle(host, false) if !has_ended(host) => _ = active.insert((number, host)),
             Report::Started(host, _) | Report::Exited(host, _) if has_ended(host) => {
-                active.remove(&(number, host));
-                self.restart_idle_timeout(now);
+                self.stop_timing_host(number, host, now);
             }
             Report::RanksEnded => active.retain(|&(world, _)| world != number),
             _ => {}

@@ -82,6 +82,8 @@ pub(crate) struct Control {
     worlds: Worlds,
     stage: Stage,
     was_told_to_end: bool,
+    /// The signals and requests to end. One that came after another cause is not among the causes.
+    pub(super) end_requests: Vec<Failure>,
     causes: FailureLog,
     tolerated: Tolerated,
     exits: Vec<RankExit>,
@@ -109,6 +111,7 @@ impl Control {
             worlds: Worlds::default(),
             stage: Stage::Running,
             was_told_to_end: false,
+            end_requests: Vec::new(),
             causes: FailureLog::default(),
             tolerated: Tolerated::default(),
             exits: Vec::new(),
@@ -160,7 +163,7 @@ impl Control {
         &self.worlds
     }
 
-    /// Whether a signal, the time limit or the owner has asked the launch to end.
+    /// Whether a signal, the time limit, the idle timeout or the owner has asked the launch to end.
     pub(crate) fn was_told_to_end(&self) -> bool {
         self.was_told_to_end
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rankrun_process::Status;
 use rankrun_tree::protocol::dynamic::FailedRanks;
-use rankrun_tree::protocol::{HostId, Phase, Report};
+use rankrun_tree::protocol::{HostId, Phase};
 
 use super::worlds::{WorldState, Worlds};
 use super::{Control, ControlAction, Stage};
@@ -75,7 +75,8 @@ impl Control {
             if !self.worlds[world].wireup.lost_hosts.insert(host) {
                 continue;
             }
-            self.observe_activity(world, &Report::Idle(host, true), now);
+            self.worlds[world].watch.note_lost(host);
+            self.stop_timing_host(world, host, now);
             let exits = self.exits.iter().filter(|exit| exit.world == world);
             let ended: HashSet<_> = exits.map(|exit| exit.rank).collect();
             let state = &self.worlds[world];

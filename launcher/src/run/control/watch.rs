@@ -61,6 +61,11 @@ impl WorldWatch {
     pub(super) fn have_ranks_ended(&self, host: HostId) -> bool {
         self.running.get(&host) == Some(&0)
     }
+
+    /// Counts the ranks of a lost host as ended, so that no survey waits for it.
+    pub(super) fn note_lost(&mut self, host: HostId) {
+        self.running.insert(host, 0);
+    }
 }
 
 /// The surveys and the stall detection of one launch.

@@ -286,16 +286,20 @@ impl Delivery {
 
     /// Whether no sink is being waited for.
     pub(super) fn is_idle(&self) -> bool {
-        self.progress() == [None; 2]
+        !(0..2).any(|index| self.is_waited_for(index))
+    }
+
+    fn is_waited_for(&self, stream: usize) -> bool {
+        self.unwritten[stream] > 0 && !self.is_dropping[stream]
     }
 
     /// For each stream with queued operations, the bytes written so far.
     pub(super) fn progress(&self) -> [Option<u64>; 2] {
         [0, 1].map(|index| {
-            let is_waited_for = self.unwritten[index] > 0 && !self.is_dropping[index];
             let spawned = self.spawned.values();
             let sinks = spawned.chain([&self.sinks]).flat_map(|sinks| &sinks[index]);
-            is_waited_for.then(|| sinks.map(Sink::written).sum())
+            self.is_waited_for(index)
+                .then(|| sinks.map(Sink::written).sum())
         })
     }
 }

@@ -24,6 +24,13 @@ fn messages_and_the_summary_name_the_launches_that_failed() {
 }
 
 #[test]
+fn a_restart_in_a_pool_names_its_launch() {
+    let bed = Testbed::local();
+    let done = forked(&bed, "a:1", "rankrun --restarts 1 -n 1 rank exit=3").run();
+    has_line(&done.status(3).stderr, &["rankrun: rank exit=3: restart 1"]);
+}
+
+#[test]
 fn the_events_have_every_launch_and_end_with_the_tally() {
     let bed = Testbed::local();
     bed.write("log", "old\n".repeat(9999));

@@ -122,7 +122,7 @@ impl Reporter {
             Event::Failed(failure) => return Some(self.message(failure)),
             Event::Restarted(restart) => {
                 (self.running, self.reported) = (0, None);
-                return Some(message(restart));
+                return Some(self.message(restart));
             }
             Event::Notice(notice) => return Some(self.message(notice)),
             Event::Finished(outcome) if self.summary => {

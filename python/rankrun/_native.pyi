@@ -17,12 +17,14 @@ class Runtime:
     def __new__(cls, proxy: Path) -> Self: ...
     def fileno(self) -> int: ...
     def take(self) -> list[tuple[int, str, bytes]]: ...
-    def start_pool(self, task: int, flags: list[str], environment: Environment) -> None: ...
+    def start_pool(
+        self, task: int, flags: tuple[list[str], list[str]], environment: Environment
+    ) -> None: ...
     def start_job(
         self,
         task: int,
         pool: int | None,
-        flags: list[str],
+        flags: tuple[list[str], list[str]],
         command: list[str],
         environment: Environment,
         inherited: Environment | None,

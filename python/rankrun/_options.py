@@ -12,7 +12,7 @@ from typing import IO, Any, TypedDict, Union
 from . import _native
 
 Word = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
-Hosts = Union[str, Iterable[str]]
+Hosts = Union[str, Iterable[str], Mapping[str, int]]
 Destination = Union[int, IO[Any], Word, None]
 
 
@@ -60,18 +60,20 @@ def words(given: Iterable[Word]) -> list[str]:
     return decoded
 
 
-def flags_for(options: Mapping[str, Any]) -> list[str]:
-    """The command line, up to the program."""
+def flags_for(options: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The words of `flags`, and the flags that stand for the other keywords."""
     given = options.get("flags", ())
     if isinstance(given, (str, bytes)):
         raise TypeError('flags is a list of words, such as ["-bind-to", "core"]')
-    flags = list(given)
+    flags = []
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is None or name not in _FLAGS:
             continue
-        if name == "hosts" and not isinstance(value, str):
+        if name == "hosts" and isinstance(value, Mapping):
+            value = ",".join(f"{host}:{slots}" for host, slots in value.items())
+        elif name == "hosts" and not isinstance(value, str):
             value = ",".join(value)
         elif name == "cwd":
             value = os.fsdecode(value)
@@ -79,7 +81,7 @@ def flags_for(options: Mapping[str, Any]) -> list[str]:
             # To the command, 0 means no limit.
             value = max(value, 1e-6)
         flags.append(f"{_FLAGS[name]}={value}")
-    return words(flags)
+    return words(given), words(flags)
 
 
 def _convert(variables: Mapping[str, str]) -> _native.Environment:

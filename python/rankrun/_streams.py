@@ -47,7 +47,7 @@ class Streams:
         if data is None:
             if stdin is None:
                 return self._default_stdin
-            return stdin if isinstance(stdin, int) else stdin.fileno()
+            return stdin if isinstance(stdin, int) else _fileno("stdin", stdin)
         if stdin is not None:
             raise ValueError("stdin and input arguments may not both be used")
         if isinstance(data, str) != self._is_text:
@@ -69,6 +69,8 @@ class Streams:
         if given is None and file is getattr(sys, f"__{name}__"):
             file.flush()
             return None
+        if not hasattr(file, "write"):
+            return _fileno(name, file)
         descriptor = _descriptor_of(file)
         if descriptor is None:
             self._writers[name] = _Writer(file, self._encoding)
@@ -96,6 +98,22 @@ class Streams:
         return io.TextIOWrapper(captured, self._encoding, self._errors).read()
 
 
+def _fileno(keyword: str, given: Any) -> int:
+    """The descriptor of a file or socket that was given as `keyword`."""
+    if not hasattr(given, "fileno"):
+        raise TypeError(f"{keyword} cannot be of type {type(given).__name__}")
+    return int(given.fileno())
+
+
+def _takes_bytes(file: IO[Any]) -> bool:
+    """Whether `file` is binary. A wrapper, such as a `SpooledTemporaryFile`, tells by its mode."""
+    if isinstance(file, (io.RawIOBase, io.BufferedIOBase)):
+        return True
+    # A writer of `codecs` takes text, but shows the mode of the binary file below it.
+    is_text = isinstance(file, (io.TextIOBase, codecs.StreamWriter, codecs.StreamReaderWriter))
+    return not is_text and "b" in str(getattr(file, "mode", ""))
+
+
 def _descriptor_of(file: IO[Any]) -> int | None:
     """The descriptor that `file` writes to unchanged, if any.
 
@@ -116,7 +134,7 @@ class _Writer:
         self._context = contextvars.copy_context()
         self._error: Exception | None = None
         self._decoder = None
-        if not isinstance(file, (io.RawIOBase, io.BufferedIOBase)):
+        if not _takes_bytes(file):
             encoding = encoding or locale.getpreferredencoding(False)
             self._decoder = codecs.getincrementaldecoder(encoding)("replace")
 

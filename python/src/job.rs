@@ -22,18 +22,29 @@ pub(crate) async fn run(
     for notice in &launch.notices {
         task.post(Kind::Notice, messages.labelled(&launch, notice));
     }
-    let (mut _permit, mut first_order) = (None, None);
+    let (mut _permit, mut early_orders) = (None, Vec::new());
     // A job that may oversubscribe does not wait for others.
     if let Some(pool) = pool
         .as_ref()
         .filter(|_| !launch.job.pinning_request().oversubscribe)
     {
-        tokio::select! {
-            biased;
-            permit = pool.admission.acquire() => _permit = permit.ok(),
-            // Only the library can answer an order, so the job is admitted out of turn.
-            order = task.orders.recv() => first_order = order,
-        }
+        let mut turn = std::pin::pin!(pool.admission.acquire());
+        _permit = loop {
+            tokio::select! {
+                biased;
+                permit = &mut turn => break permit.ok(),
+                Some(order) = task.orders.recv() => match order {
+                    Order::Follow => early_orders.push(order),
+                    // It has no ranks yet.
+                    Order::Signal(_) => {}
+                    // Only the library can give the job its outcome, so it is admitted out of turn.
+                    Order::Terminate(_) | Order::End => {
+                        early_orders.push(order);
+                        break None;
+                    }
+                },
+            }
+        };
     }
     // Boxed, so that a job that waits above takes little memory.
     Box::pin(follow(
@@ -42,7 +53,7 @@ pub(crate) async fn run(
         streams,
         messages,
         pool.as_ref(),
-        first_order,
+        early_orders,
     ))
     .await;
 }
@@ -53,7 +64,7 @@ async fn follow(
     mut streams: Streams,
     mut messages: Messages,
     pool: Option<&PoolHandle>,
-    first_order: Option<Order>,
+    early_orders: Vec<Order>,
 ) {
     let mut encoder = JsonEvents::new(&launch.job);
     if let Err(error) = streams.store_input(&mut launch.job) {
@@ -68,7 +79,10 @@ async fn follow(
         Some(handle) => handle.pool.spawn(&launch.job),
         None => launch.job.spawn(),
     };
-    let mut is_followed = first_order.is_some_and(|order| obey(&job, order));
+    let mut is_followed = false;
+    for order in early_orders {
+        is_followed |= obey(&job, order);
+    }
     let mailbox = &task.tasks.mailbox;
     loop {
         let next_event = async {

@@ -28,6 +28,9 @@ use self::messages::Messages;
 use self::streams::{Destination, Source, Streams};
 use self::task::{Order, Tasks};
 
+/// The words of the keyword `flags`, and the flags that stand for other keywords.
+type Flags = (Vec<OsString>, Vec<OsString>);
+
 /// A caller's variables, converted once and shared by its jobs.
 #[pyclass(frozen, module = "rankrun._native")]
 struct Environment(cli::Environment);
@@ -91,11 +94,11 @@ impl Runtime {
         &self,
         py: Python<'_>,
         task: u64,
-        mut flags: Vec<OsString>,
+        mut flags: Flags,
         environment: &Environment,
     ) -> PyResult<()> {
         // The command's grammar wants a script, which is never run.
-        flags.insert(0, "--pool".into());
+        flags.0.insert(0, "--pool".into());
         let launch = self.parse(py, flags, vec!["pool".into()], environment)?;
         self.handle.spawn(pool::run(self.tasks.add(task), launch));
         Ok(())
@@ -107,7 +110,7 @@ impl Runtime {
         py: Python<'_>,
         task: u64,
         pool: Option<u64>,
-        flags: Vec<OsString>,
+        flags: Flags,
         command: Vec<OsString>,
         environment: &Environment,
         inherited: Option<&Environment>,
@@ -162,14 +165,14 @@ impl Runtime {
     fn parse(
         &self,
         py: Python<'_>,
-        flags: Vec<OsString>,
+        (flags, added): Flags,
         command: Vec<OsString>,
         environment: &Environment,
     ) -> PyResult<Box<LaunchOptions>> {
         let refuse =
             |flags| PyValueError::new_err(format!("only the rankrun command takes {flags}"));
         // A host file may be on a slow file system.
-        let parsed = py.detach(|| cli::parse_for(flags, command, &environment.0));
+        let parsed = py.detach(|| cli::parse_for(flags, added, command, &environment.0));
         let mut launch = match parsed.map_err(|error| PyValueError::new_err(error.to_string()))? {
             Invocation::Launch(launch) => launch,
             Invocation::Print(_) => return Err(refuse("--help, --version and --generate")),

@@ -57,6 +57,24 @@ def test_shutdown_cancels_only_the_jobs_that_have_not_started(pool):
     assert running.result(0).failure.kind == "cancelled" and not os.listdir()
 
 
+def test_following_or_signalling_a_job_far_back_in_the_queue_keeps_its_turn(pool):
+    first = pool.submit(HANG, ranks=2)
+    first_event(first, "started")
+    for _ in range(260):
+        pool.submit(["true"], ranks=2)
+    pool.submit(["touch", "just ahead"], ranks=2)
+    last = pool.submit(["test", "-e", "just ahead"], ranks=2)
+    last.send_signal(signal.SIGUSR1)
+    first.kill()
+    first_event(last, "started")
+    assert last.result().returncode == 0
+
+
+def test_the_hosts_of_a_pool_keep_their_slots_when_given_to_a_job(pool):
+    job = pool.submit(["echo"], hosts=pool.hosts, capture_output=True)
+    assert job.result().stdout == b"\n\n"
+
+
 def test_a_signal_reaches_the_ranks_and_events_come_while_the_job_runs(pool):
     script = "trap 'echo got' USR1; echo up; while :; do sleep 0.01; done"
     job = pool.submit(["sh", "-c", script], ranks=1, capture_output=True, output_events=True)

@@ -4,7 +4,9 @@ import gzip
 import io
 import os
 import pickle
+import socket
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -88,6 +90,15 @@ def test_output_goes_to_a_file_a_path_or_any_writable_object():
     assert text.getvalue() == Path("50%r").read_bytes().decode() == "é\né\n"
 
 
+def test_output_goes_to_a_socket_and_to_a_wrapper_of_a_binary_file():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, tempfile.SpooledTemporaryFile() as spooled:
+        for stdout in (theirs, spooled):
+            rankrun.run(["printf", r"\377"], ranks=1, stdout=stdout)
+        spooled.seek(0)
+        assert ours.recv(9) == spooled.read() == b"\xff"
+
+
 def test_a_failed_write_is_raised():
     closed = io.StringIO()
     closed.close()
@@ -146,6 +157,9 @@ def test_a_notice_is_logged(caplog):
         (["true"], {"env": {"A=": ""}}, ValueError, "illegal"),
         (["true"], {"input": "text"}, TypeError, "bytes"),
         (["true"], {"stdin": subprocess.PIPE}, ValueError, "stdin"),
+        (["true"], {"stdin": "in.dat"}, TypeError, "stdin cannot be of type str"),
+        (["true"], {"stdout": []}, TypeError, "stdout cannot be of type list"),
+        (["true"], {"ranks": 1, "flags": ["-outfile-pattern"]}, ValueError, "needs a value"),
         (["true"], {"stdout": 999}, OSError, os.strerror(9)),
         (["true"], {"stdout": 1, "capture_output": True}, ValueError, "capture_output"),
     ],

@@ -137,11 +137,18 @@ pub fn parse(
 
 /// Reads the `flags` for a `command` that is given apart from them, and in which a `:` is therefore
 /// an ordinary argument. Settings come from `environment`, and the ranks inherit it.
+///
+/// The flags `added` are read after the user's `flags`, and are never taken for a missing value.
 pub fn parse_for(
-    flags: Vec<OsString>,
+    mut flags: Vec<OsString>,
+    added: Vec<OsString>,
     command: Vec<OsString>,
     environment: &Environment,
 ) -> Result<Invocation, UsageError> {
+    if !added.is_empty() {
+        words::split(&mut Table::default(), flags.clone(), &mut Vec::new())?;
+        flags.extend(added);
+    }
     let mut invocation = read(flags, command, environment, drop)?;
     if let Invocation::Launch(launch) = &mut invocation {
         launch.job.caller_env(environment.clone());

@@ -5,6 +5,7 @@
 //! host runs its ranks in that way, and the fence is a byte up and an end-of-file down.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitCode};
@@ -32,6 +33,7 @@ pub(crate) fn command(row: &Row, hosts: &[&str]) -> Vec<String> {
     };
     match (row.place, row.work) {
         (Place::Here, Work::Exchange) => pmi(),
+        (Place::Here, Work::Torch) => floor("torch", row.ranks.to_string()),
         (Place::Here, _) => floor("spawn", row.ranks.to_string()),
         (_, Work::Exchange) => [floor("fence", hosts.join(",")), pmi()].concat(),
         _ => [floor("ssh", hosts.join(",")), vec!["/bin/true".into()]].concat(),
@@ -57,6 +59,7 @@ pub(crate) fn run(args: &[String]) -> io::Result<ExitCode> {
         ("ssh", _) => value.split(',').map(|host| ssh(host).spawn()).collect(),
         ("fence", _) => with_fence(value.split(',').map(ssh)),
         ("pmi", Some((here, size))) => with_pmi(number(here)?, number(size)?, rank),
+        ("torch", _) => with_torch_variables(number(value)?, rank),
         _ => (0..number(value)?).map(|_| rank().spawn()).collect(),
     };
     let mut failed = false;
@@ -64,6 +67,23 @@ pub(crate) fn run(args: &[String]) -> io::Result<ExitCode> {
         failed |= !child.wait()?.success();
     }
     Ok(ExitCode::from(u8::from(failed)))
+}
+
+/// Starts `size` ranks with the variables that PyTorch needs.
+fn with_torch_variables(size: usize, command: impl Fn() -> Command) -> io::Result<Vec<Child>> {
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let start = |rank: usize| {
+        command()
+            .env("MASTER_ADDR", "127.0.0.1")
+            .env("MASTER_PORT", port.to_string())
+            .env("WORLD_SIZE", size.to_string())
+            .env("RANK", rank.to_string())
+            .env("LOCAL_RANK", rank.to_string())
+            .env("GLOO_SOCKET_IFNAME", "lo")
+            .env("OMP_NUM_THREADS", "1")
+            .spawn()
+    };
+    (0..size).map(start).collect()
 }
 
 /// Starts the hosts' commands, and releases them once all are in the fence.

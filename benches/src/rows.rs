@@ -253,7 +253,7 @@ impl Row {
             _ if matches!(self.place, Place::CallersJob(_)) => false,
             _ if is_slurm => self.work == Work::True,
             Work::True | Work::Bound | Work::Again | Work::Jobs => true,
-            Work::Exchange | Work::Flood | Work::LabelledFlood => true,
+            Work::Exchange | Work::Flood | Work::LabelledFlood | Work::Torch => true,
             Work::Input => self.place == Place::Here,
             _ => false,
         };

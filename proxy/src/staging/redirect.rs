@@ -100,21 +100,13 @@ impl Copies<'_> {
             && copy_of(self.root, directory).is_dir()
     }
 
-    /// Whether this host has the staged file or folder `path` itself, in the version that was sent.
+    /// Whether this host has the staged file or folder `path` itself.
     fn has_original(&self, path: &Path) -> bool {
-        let top = copy_of(self.root, path);
         // Comparing a shared folder would have every host ask the file server about every file.
-        if top.is_dir() && (self.on_launchers_host || !is_local(path)) {
-            return path.is_dir();
+        match copy_of(self.root, path).is_dir() && (self.on_launchers_host || !is_local(path)) {
+            true => path.is_dir(),
+            false => is_up_to_date(self.root, path),
         }
-        let matches = |copy: walkdir::DirEntry| {
-            let original = Path::new("/").join(copy.path().strip_prefix(self.root).unwrap_or(path));
-            match fs::metadata(copy.path()) {
-                Ok(file) if file.is_file() => has_file_like(&original, (&file).into()),
-                _ => original.symlink_metadata().is_ok(),
-            }
-        };
-        WalkDir::new(top).into_iter().flatten().all(matches)
     }
 
     /// The original path of the program's file, searching as for any rank, and counting a staged
@@ -203,4 +195,25 @@ impl Copies<'_> {
         self.resolve(folder)
             .is_some_and(|folder| roots.any(|root| root.parent() == Some(&folder)))
     }
+}
+
+/// Whether this host's own `path` has all that its copy under `root` has, and no other version of it.
+///
+/// A file that was written since the folder of copies was made counts as up to date: on storage that
+/// hosts share, it is the original itself, which another host's ranks may be writing already.
+pub(super) fn is_up_to_date(root: &Path, path: &Path) -> bool {
+    let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+    let folder_made = root.parent().and_then(modified);
+    let matches = |copy: walkdir::DirEntry| {
+        let original = Path::new("/").join(copy.path().strip_prefix(root).unwrap_or(path));
+        match fs::metadata(copy.path()) {
+            Ok(file) if file.is_file() => {
+                has_file_like(&original, (&file).into())
+                    || modified(&original) > folder_made.max(file.modified().ok())
+            }
+            _ => original.symlink_metadata().is_ok(),
+        }
+    };
+    let copies = WalkDir::new(copy_of(root, path)).into_iter();
+    copies.flatten().all(matches)
 }

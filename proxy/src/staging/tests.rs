@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use super::folder::{self, Folder};
 use super::receive::{self, Receiver};
-use super::store::Store;
+use super::redirect::is_up_to_date;
+use super::store::{Store, set_modified};
 
 const FOLDER: EntryKind = EntryKind::Folder {
     mode: 0o555,
@@ -140,4 +141,21 @@ fn a_copy_that_a_rank_changed_is_kept_and_the_next_launch_gets_the_original() {
     folder::remove(&host.store.folder.path);
     assert_eq!(fs::read(host.copy("x.~1~")).unwrap(), b"r");
     assert!(!host.copy("x").exists());
+}
+
+#[test]
+fn a_hosts_own_file_is_up_to_date_if_it_is_alike_or_was_written_during_the_job() {
+    let (host, own) = (Host::new(), tempfile::tempdir().unwrap());
+    let (root, original) = (host.store.folder.copies(), own.path().join("x"));
+    let copy = super::journal::copy_of(&root, &original);
+    fs::create_dir_all(copy.parent().unwrap()).unwrap();
+    fs::write(&copy, "x").unwrap();
+    set_modified(&copy, (20, 0)).unwrap();
+    set_modified(&host.store.folder.path, (40, 0)).unwrap();
+    assert!(!is_up_to_date(&root, own.path()));
+    fs::write(&original, "x").unwrap();
+    for (written, expected) in [(10, false), (20, true), (30, false), (50, true)] {
+        set_modified(&original, (written, 0)).unwrap();
+        assert_eq!(is_up_to_date(&root, own.path()), expected, "{written}");
+    }
 }

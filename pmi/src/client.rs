@@ -128,7 +128,9 @@ impl Client {
                     version: 1,
                     subversion: 1,
                 })?;
-                client.appnum = transport.call(&Command::Appnum)?.number("appnum")?;
+                // Slurm answers -1, which means that the job has no numbered programs.
+                let appnum: i64 = transport.call(&Command::Appnum)?.number("appnum")?;
+                client.appnum = appnum.try_into().unwrap_or(0);
                 "kvsname"
             }
             Version::V2 => {

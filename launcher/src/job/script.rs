@@ -5,7 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
-use std::fs;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 
 use procfs_core::FromRead;
@@ -76,11 +77,7 @@ fn exported_by_scripts(caller: &Caller, processes: &[u32]) -> Vec<OsString> {
     let script = |pid: &u32| {
         let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
         let mut args = command.split(|&byte| byte == 0).skip(1);
-        let path = OsStr::from_bytes(args.find(|arg| arg.starts_with(b"/"))?);
-        fs::metadata(path)
-            .ok()
-            .filter(|file| file.is_file() && file.len() <= MAX_SCRIPT_BYTES)?;
-        fs::read_to_string(path).ok()
+        read_script(OsStr::from_bytes(args.find(|arg| arg.starts_with(b"/"))?))
     };
     let mut names = Vec::new();
     for script in processes.iter().filter_map(script) {
@@ -96,6 +93,17 @@ fn exported_by_scripts(caller: &Caller, processes: &[u32]) -> Vec<OsString> {
         }
     }
     names
+}
+
+/// The text at `path`, if it could be a script. It is read only up to its present size: the log of
+/// `strace -o FILE rankrun` grows with every read, and so has no end.
+fn read_script(path: &OsStr) -> Option<String> {
+    let metadata = fs::metadata(path).ok();
+    let size = metadata.filter(Metadata::is_file)?.len();
+    if size > MAX_SCRIPT_BYTES {
+        return None;
+    }
+    io::read_to_string(File::open(path).ok()?.take(size)).ok()
 }
 
 /// The environment of the job's first process, and the processes from this one's parent up to it.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rankrun_tests::{Hosts, Run, Signal, Testbed, binaries};
+use rankrun_tests::{Hosts, Run, Signal, Testbed, binaries, require};
 
 use super::{
     AFTER_LOSING_B, CHECKPOINTING, COUNTING, SIDE_BY_SIDE, SIDE_BY_SIDE_PRINTS, after_losing_b,
@@ -428,6 +428,16 @@ fn a_script_that_exports_the_first_hosts_own_value_sets_it_for_every_host() {
     pbs.0.script("job", body);
     let run = pbs.sh("job; exit").env("OMP_NUM_THREADS", "1");
     run.run().success().lines(["1", "1"]);
+}
+
+#[test]
+fn a_job_runs_under_strace_whose_log_grows_while_it_is_read() {
+    let strace = require(fs::exists("/usr/bin/strace").unwrap(), "strace");
+    let Some(pbs) = strace.and_then(|()| Pbs::job("a")) else {
+        return;
+    };
+    let script = "strace -f -o \"$PWD/trace\" rankrun hostname; exit";
+    pbs.sh(script).run().success().lines(["a"]);
 }
 
 #[test]

@@ -125,7 +125,7 @@ fn hosts_with_unnamed_last(request: &PlacementRequest) -> Result<Vec<Host>, Fail
 
 impl Launch {
     /// Starts the spares' proxies together with those of `placement`, and replaces the hosts that
-    /// cannot be reached. The spares get the staged files now, since those may change during the job.
+    /// cannot be reached.
     pub(super) async fn reach_with_spares(
         &mut self,
         placement: &mut Placement,
@@ -134,9 +134,9 @@ impl Launch {
         let mut wanted = placement.used_hosts();
         wanted.resize(hosts.len(), true);
         let reached = self.reach(&hosts, &wanted, Purpose::Recover(None)).await?;
-        let answers = hosts.iter().zip(wanted).zip(&reached.by_host);
+        let answers = hosts.into_iter().zip(wanted).zip(reached.by_host);
         let down = answers.filter(|((_, is_wanted), id)| *is_wanted && id.is_none());
-        self.spares.lost = down.map(|((host, _), _)| host.name.clone()).collect();
+        self.spares.lost = down.map(|((host, _), _)| host.name).collect();
         if !self.spares.replace_lost(placement) {
             return Err(Failures(reached.failures));
         }
@@ -147,7 +147,7 @@ impl Launch {
                 replacements,
             });
         }
-        self.stage(&hosts, &reached.by_host).await
+        Ok(())
     }
 
     /// Checks the hosts of `placement` before a restart, and replaces those that are lost or fail.

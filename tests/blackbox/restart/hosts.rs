@@ -223,16 +223,16 @@ fn a_rank_file_is_refused_with_spare_hosts_and_loses_no_rank_to_them() {
 }
 
 #[test]
-fn a_spare_has_the_staged_files_as_they_were_at_the_start() {
+fn a_spare_gets_a_staged_file_that_has_changed_since_the_start() {
     let Some(bed) = Hosts::new(3).stand_in().start() else {
         return;
     };
     bed.write("input", "first\n");
     let script = "[ $K = 1 ] || { echo edited > input; kill -9 $PPID; exec sleep 600; }
-        hostname; cat input";
+        hostname; find $RANKRUN_STAGE_DIR -type f -name input | xargs cat";
     let flags = "--restarts 1 --spare-hosts 1 -hosts b,c --stage input";
     job(&bed, flags, script)
         .run()
         .status(0)
-        .prints("c\nfirst\n");
+        .prints("c\nedited\n");
 }

@@ -18,7 +18,7 @@ fn job<'bed>(bed: &'bed Testbed, flags: &str, script: &str) -> Run<'bed> {
 }
 
 fn restarts(stderr: &str) -> usize {
-    stderr.matches("rankrun: restart ").count()
+    stderr.matches(": restart ").count()
 }
 
 #[track_caller]

@@ -64,6 +64,13 @@ impl ForkedProxy {
 }
 
 impl Forked {
+    /// Tells a proxy that was never used to exit, so that it does so while the other proxies do.
+    pub(super) fn hang_up(&self) {
+        if let Some((socket, ..)) = &self.0 {
+            let _ = socket.shutdown(std::net::Shutdown::Both);
+        }
+    }
+
     pub(super) fn connect(mut self) -> Result<Connection, LinkFailure> {
         let (socket, stderr, child) = self.0.take().ok_or(LinkFailure::Closed)?;
         let watch = || {

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rankrun_process::handoff::HandoffSender;
@@ -70,9 +70,8 @@ impl Starter {
         Ok((starter, handoff))
     }
 
-    fn take_local(&self) -> Option<LocalStart> {
-        let local = self.local.lock();
-        local.unwrap_or_else(PoisonError::into_inner).take()
+    fn local(&self) -> MutexGuard<'_, Option<LocalStart>> {
+        self.local.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn start_local(
@@ -82,7 +81,8 @@ impl Starter {
         report: impl FnOnce(Up),
     ) -> Result<Connection, LinkFailure> {
         let task = self.batches.take(target.id);
-        let connection = match self.take_local() {
+        let local = self.local().take();
+        let connection = match local {
             // This replaces a lost proxy, with which the handoff is gone.
             None => command::start(proxy_argv(&self.settings), None).await?,
             Some(LocalStart::Forked(forked)) => forked.connect()?,
@@ -172,6 +172,9 @@ impl Connector for Starter {
     fn close(&self) {
         self.batches.close();
         self.logins.close();
+        if let Some(LocalStart::Forked(unused)) = &*self.local() {
+            unused.hang_up();
+        }
     }
 
     async fn closed(&self) {

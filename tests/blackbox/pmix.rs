@@ -43,6 +43,27 @@ fn other_programs_start_no_server() {
     run.wait().status(143);
 }
 
+#[test]
+fn a_rank_that_loads_libpmix_starts_a_server_whose_death_matters_only_once_it_connects() {
+    let bed = Testbed::local();
+    let knock = "exec 3<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI41##*:}
+        echo $PMIX_NAMESPACE >&3; cat <&3";
+    for (then, status) in [("true", 0), (knock, 125)] {
+        bed.script(
+            "held",
+            &format!("until rm go 2>/dev/null; do sleep .02; done; {then}"),
+        );
+        let run = bed
+            .rankrun("-genv LD_PRELOAD libpmix.so.2 -n 1 held")
+            .start();
+        run.wait_until("a server runs", || !servers(&run).is_empty());
+        servers(&run)[0].signal(Signal::SIGKILL);
+        run.wait_until("the server is gone", || servers(&run).is_empty());
+        bed.write("go", "");
+        run.wait().status(status);
+    }
+}
+
 for_libraries!(no_file_outlives_any_single_kill: openmpi4 OpenMpi4, openmpi5 OpenMpi5);
 fn no_file_outlives_any_single_kill(mpi: Mpi) -> Option<()> {
     let built = open_mpi(1, mpi)?;

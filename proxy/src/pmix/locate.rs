@@ -9,12 +9,18 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::unistd::Pid;
 
 use super::LIBRARY_VARIABLE;
 use rankrun_process::orphans::numbered_entries;
+use rankrun_process::threads;
 use rankrun_tree::protocol::{Patterns, Variables};
 
 const SONAME: &str = "libpmix.so.2";
+/// The pause before each look at a new rank's libraries. A job that ends sooner pays for none.
+const LOOK_PAUSES_MS: [u64; 2] = [50, 200];
 
 /// What libpmix, its dependencies and hwloc take from the environment.
 const SETTINGS: [&str; 8] = [
@@ -101,6 +107,23 @@ impl RankProcess {
             .filter(|path| path.exists());
         present.chain([SONAME.into()]).collect()
     }
+}
+
+/// Whether the new process `pid` loads libpmix as it starts, as a program linked to Open MPI 5 does.
+pub(super) async fn loads_libpmix(pid: Pid) -> bool {
+    let look = move || {
+        let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        let loaded = loaded_libraries(&maps);
+        loaded.iter().any(|path| is_named(path, "libpmix"))
+    };
+    for pause in LOOK_PAUSES_MS {
+        tokio::time::sleep(Duration::from_millis(pause)).await;
+        // Reading `maps` waits for a process that is stuck on a file server.
+        if let Ok(true) = threads::on_thread("pmix", look).await {
+            return true;
+        }
+    }
+    false
 }
 
 /// Python packages put a hash into the names of the libraries that they bundle.

@@ -9,7 +9,9 @@
 //!
 //! Every world gets a loopback port and the variables that lead to it, so nothing has to guess
 //! which MPI a wrapper script will load. The first connection starts a server process for the
-//! launch. It is a separate process because libpmix must be the rank's version, loaded in the
+//! launch, unless a rank was seen to load libpmix before that.
+//!
+//! It is a separate process because libpmix must be the rank's version, loaded in the
 //! rank's environment, and allows one server in a process; and so that it can remove the ranks'
 //! files after a proxy was killed.
 

@@ -44,6 +44,8 @@ pub(crate) struct PmixService(Mutex<State>);
 struct State {
     worlds: BTreeMap<u32, Registration>,
     server: Option<(UnboundedSender<Frame>, JoinHandle<()>)>,
+    /// Why the server has failed, for the worlds that open later.
+    failure: Option<String>,
     /// Where the server listens, once it has started.
     socket: PathBuf,
     /// The directory for shared memory that the server has or will have, once it is named.
@@ -103,6 +105,9 @@ impl PmixService {
         if let Some((server, _)) = &state.server {
             registration.register(world, server);
         }
+        if let Some(why) = state.failure.clone() {
+            let _ = registration.events.send(ServerEvent::Failed(why));
+        }
         state.worlds.insert(world, registration);
         receiver
     }
@@ -133,11 +138,11 @@ impl PmixService {
         state.worlds.remove(&world)?;
         let is_last = state.worlds.is_empty();
         let (_, task) = state.server.take_if(|_| is_last)?;
-        state.shm_path = None;
+        (state.shm_path, state.failure) = (None, None);
         Some(task)
     }
 
-    /// Starts the server, unless it runs. A rank of `world` has connected.
+    /// Starts the server, unless it runs. A rank of `world` has connected, or has loaded libpmix.
     pub(super) fn start(self: &Arc<Self>, world: u32) {
         let mut state = self.state();
         let Some(first) = state.worlds.get(&world).filter(|_| state.server.is_none()) else {
@@ -161,7 +166,7 @@ impl PmixService {
     }
 
     fn deliver(&self, message: FromServer) {
-        let state = self.state();
+        let mut state = self.state();
         match message {
             FromServer::World(world, event) => {
                 if let Some(registration) = state.worlds.get(&world) {
@@ -172,6 +177,7 @@ impl PmixService {
                 for registration in state.worlds.values() {
                     let _ = registration.events.send(ServerEvent::Failed(why.clone()));
                 }
+                state.failure = Some(why);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! PMIx for the ranks that one world has on this host.
 //!
-//! Until a rank connects, this is a listening socket and a few variables.
+//! Until a rank connects or is seen to have loaded libpmix, this is a listening socket and a few
+//! variables.
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use nix::unistd::Pid;
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -19,7 +21,7 @@ use super::relay::RankConnection;
 use super::server::SERVER_NAME;
 use super::service;
 use super::service::PmixService;
-use super::{SERVER_GRACE, directories, relay};
+use super::{SERVER_GRACE, directories, locate, relay};
 use rankrun_pmi::{Answer, Collective, Member};
 use rankrun_process::cpu_count;
 use rankrun_process::describe;
@@ -78,7 +80,13 @@ pub(crate) struct PmixWorld {
     server_events: UnboundedReceiver<ServerEvent>,
     /// Whether the server has registered this world.
     is_opened: bool,
-    /// Ranks that connected before that.
+    /// Whether any rank has connected.
+    has_client: bool,
+    /// Why the server failed before that. It matters only once a rank connects.
+    early_failure: Option<String>,
+    /// The task of [`Self::start_early`].
+    early_start: JoinSet<()>,
+    /// Ranks that connected before the world was registered.
     pending_clients: Vec<RankConnection>,
     handshakes: JoinSet<Option<RankConnection>>,
     relays: JoinSet<io::Result<()>>,
@@ -125,6 +133,9 @@ impl PmixWorld {
                 .inspect_err(|error| tracing::debug!(%error, "no PMIx"))
                 .ok(),
             is_opened: false,
+            has_client: false,
+            early_failure: None,
+            early_start: JoinSet::new(),
             pending_clients: Vec::new(),
             handshakes: JoinSet::new(),
             relays: JoinSet::new(),
@@ -175,6 +186,22 @@ impl PmixWorld {
         contact.map(variable).into()
     }
 
+    /// Starts the server as soon as the rank `pid` has loaded libpmix, so that the server gets ready
+    /// while the rank's MPI library does.
+    pub(crate) fn start_early(&mut self, pid: Pid) {
+        let (service, number) = (self.service.clone(), self.number);
+        self.early_start.spawn(async move {
+            if locate::loads_libpmix(pid).await {
+                service.start(number);
+            }
+        });
+    }
+
+    /// Call once the ranks have chosen a protocol, whichever it is.
+    pub(crate) fn cancel_early_start(&mut self) {
+        self.early_start.abort_all();
+    }
+
     /// Serves connections until there is an event. Cancel-safe.
     pub(crate) async fn next(&mut self) -> PmixEvent {
         // The first call comes while other threads start the ranks, so it does not delay them.
@@ -196,12 +223,10 @@ impl PmixWorld {
                 biased;
                 Some(event) = self.server_events.recv() => self.handle_server_event(event),
                 peer = listener.accept() => self.handle_peer(peer).map(|()| None),
-                Some(handshake) = self.handshakes.join_next() => {
-                    if let Ok(Some(client)) = handshake {
-                        self.handle_client(client);
-                    }
-                    Ok(None)
-                }
+                Some(handshake) = self.handshakes.join_next() => match handshake {
+                    Ok(Some(client)) => self.handle_client(client).map(|()| None),
+                    _ => Ok(None),
+                },
                 Some(ended) = self.relays.join_next() => match ended {
                     Ok(Err(error)) => Err(PmixError::Connect(error)),
                     _ => Ok(None),
@@ -230,10 +255,15 @@ impl PmixWorld {
 
     /// A client that cannot be served is kept waiting until the job is ended. If it were refused,
     /// Open MPI would run it as a singleton.
-    fn handle_client(&mut self, client: RankConnection) {
+    fn handle_client(&mut self, client: RankConnection) -> Result<(), PmixError> {
+        self.has_client = true;
         self.pending_clients.push(client);
+        if let Some(why) = self.early_failure.take() {
+            return Err(PmixError::Server(why));
+        }
         self.start_relays();
         self.service.start(self.number);
+        Ok(())
     }
 
     fn start_relays(&mut self) {
@@ -248,6 +278,10 @@ impl PmixWorld {
     fn handle_server_event(&mut self, event: ServerEvent) -> Result<Option<PmixEvent>, PmixError> {
         use rankrun_pmi::Event as Pmi;
         Ok(match event {
+            ServerEvent::Failed(why) if !self.has_client => {
+                self.early_failure.get_or_insert(why);
+                None
+            }
             ServerEvent::Failed(why) => return Err(PmixError::Server(why)),
             ServerEvent::Opened => {
                 self.is_opened = true;
@@ -324,6 +358,7 @@ impl PmixWorld {
     /// that fails in init exits without waiting for its message to be shown.
     pub(crate) async fn close(&mut self) -> Vec<PmixEvent> {
         let mut events = Vec::new();
+        self.cancel_early_start();
         if let Some(removal) = self.stale_removal.as_mut().and_then(Option::take) {
             let _ = timeout(SERVER_GRACE, removal).await;
         }
@@ -335,7 +370,7 @@ impl PmixWorld {
             let _ = timeout(DISCONNECT_TIMEOUT, all_closed).await;
             self.relays.abort_all();
         }
-        if self.service.close(self.number) && !self.failed {
+        if self.service.close(self.number) && !self.failed && self.early_failure.is_none() {
             while let Ok(Some(event)) = timeout(SERVER_GRACE, self.server_events.recv()).await
                 && !matches!(event, ServerEvent::Closed | ServerEvent::Failed(_))
             {

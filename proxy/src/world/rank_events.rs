@@ -92,6 +92,11 @@ impl<R: Ranks> World<R> {
             let at = startup.early_exits.iter().position(|exit| exit.0 == index);
             early_exit = at.map(|at| startup.early_exits.swap_remove(at));
         }
+        if let Some(pmix) = &mut self.pmix
+            && index == 0
+        {
+            pmix.start_early(pid);
+        }
         let watched = self.outputs.add(index, number, streams.outputs);
         let watched = watched.and(self.ranks.adopt(number, pid, streams.pmi));
         if let Some((_, status, usage)) = early_exit {

@@ -6,7 +6,7 @@ use rankrun_pinning::HostPlan;
 use rankrun_pmi::{Collective, Contribution, Event, Member, Operation, ProtocolError, Server};
 
 use super::{Ranks, World};
-use crate::pmix::PmixEvent;
+use crate::pmix::{PmixEvent, PmixWorld};
 use crate::ranks::local_ranks::LocalRanks;
 use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, Entry, RankNotice, RequestTag};
 use rankrun_tree::protocol::{FencePiece, HostError, Phase, Protocol, Report};
@@ -144,6 +144,7 @@ impl<R: Ranks> World<R> {
         match event {
             Event::Init { rank } => {
                 self.monitor.handle_init();
+                self.pmix.iter_mut().for_each(PmixWorld::cancel_early_start);
                 self.set_phase(rank, Phase::Initialized);
                 self.reporter.send(Report::UsesPmi);
             }

@@ -24,8 +24,13 @@ static int count(MPI_Comm comm)
 static int count_with(MPI_Comm other, int second)
 {
     MPI_Comm both;
+    int members;
     MPI_Intercomm_merge(other, second, &both);
-    return count(both);
+    members = count(both);
+    /* Otherwise MPI_Finalize looks up the addresses of ranks that may have exited by then. */
+    MPI_Comm_free(&both);
+    MPI_Comm_disconnect(&other);
+    return members;
 }
 
 int main(int argc, char **argv)

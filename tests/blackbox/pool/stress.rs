@@ -87,7 +87,7 @@ fn launches_on_a_hung_file_system_do_not_keep_others_from_starting() {
     let script = r#"
         proxy=$(rankrun -n 1 sh -c 'echo $PPID')
         for i in {1..6}; do rankrun -n 1 leased & done
-        until (($(cat /proc/$proxy/task/*/children | wc -w) >= 4)); do :; done
+        until (($(cat /proc/$proxy/task/*/children 2>/dev/null | wc -w) >= 4)); do :; done
         rankrun --timeout 30 -n 1 echo started; touch go; wait"#;
     pool(&bed, "-hosts localhost:8 --oversubscribe", script)
         .run()

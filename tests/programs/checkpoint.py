@@ -8,14 +8,14 @@ import os
 import sys
 import time
 
-lock = open(f"lock.{os.environ['RANK']}", "w")
+lock = os.open(f"lock.{os.environ['RANK']}", os.O_CREAT | os.O_WRONLY)
 try:
     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 except BlockingIOError:
     print("overlap", flush=True)
 
-import torch
-import torch.distributed as dist
+import torch  # type: ignore[import-not-found]
+import torch.distributed as dist  # type: ignore[import-not-found]
 
 assert os.environ["TORCHELASTIC_RESTART_COUNT"] == os.environ["RANKRUN_RESTART_COUNT"]
 dist.init_process_group("gloo")

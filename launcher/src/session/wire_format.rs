@@ -260,7 +260,7 @@ fn the_version_of_links_is_the_digest_of_their_messages() {
     let description = describe::<(Down, Up)>();
     for from_another_crate in [
         "Policy 0",
-        "Operation 4 Destruct",
+        "Operation 5 Destruct",
         "SpawnProgram",
         "Network",
     ] {

@@ -1,8 +1,8 @@
 //! `rankrun._native`: runs jobs and pools for the Python package in `python/rankrun`.
 //!
-//! Each job and pool is a [task] on one thread, which never calls into Python and so is safe
+//! Each job and pool is a task on one thread, which never calls into Python and so is safe
 //! while the interpreter exits. No call here waits for a task. Python sends orders by the task's
-//! number, and sleeps on the [mailbox] until a task has something to report.
+//! number, and sleeps on the mailbox until a task has something to report.
 
 mod job;
 mod libc_variables;

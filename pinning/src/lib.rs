@@ -29,7 +29,7 @@ mod plan;
 pub use host::ffi::memfd;
 pub use host::{
     CpuClaim, GPU_PROBE_TIMEOUT, cgroups, gpus_here, plan_and_claim, plan_on_this_host,
-    planning_may_block, topology_xml, usable_cores, usable_cpus,
+    planning_may_block, preload_topology, topology_xml, usable_cores, usable_cpus,
 };
 pub use model::*;
 pub use options::*;

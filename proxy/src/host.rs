@@ -19,7 +19,7 @@ use crate::world::{self, Processes, Worlds};
 use rankrun_process::handoff::HandoffReceiver;
 use rankrun_process::keeper::{FORWARDED_SIGNALS, KEEPER_DIED, Keeper};
 use rankrun_process::readable::Readable;
-use rankrun_process::{children, orphans};
+use rankrun_process::{children, cpu_count, orphans, threads};
 use rankrun_tree::node::{self, LocalHost};
 use rankrun_tree::protocol::staging::Piece;
 use rankrun_tree::protocol::{
@@ -54,6 +54,12 @@ impl Host {
         let watched = SigSet::from_iter(FORWARDED_SIGNALS) | Signal::SIGCHLD | KEEPER_DIED;
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        // Ranks that fit the host are bound by default. Reading the topology now overlaps it with
+        // the other hosts' logins.
+        let slots = target.host.slots.unwrap_or(0) as usize;
+        if slots > 1 && slots <= cpu_count() {
+            let _ = threads::deep_thread("topology", rankrun_pinning::preload_topology);
+        }
         Ok(Self {
             keeper,
             handoff,

@@ -1,6 +1,11 @@
 //! Loads a topology with hwloc, leaving out the caches and devices that a request does not need.
 
-use std::{env, error, fs, io::Read, path::Path, sync::OnceLock};
+use std::{
+    env, error, fs,
+    io::Read,
+    path::Path,
+    sync::{Mutex, OnceLock},
+};
 
 use hwlocality::{
     Topology,
@@ -26,6 +31,7 @@ type Failure = Box<dyn error::Error>;
 
 /// This machine, without and with its caches. A proxy may plan a thousand jobs a second.
 static THIS_MACHINE: [OnceLock<Machine>; 2] = [const { OnceLock::new() }; 2];
+static LOADING: Mutex<()> = Mutex::new(());
 
 /// The Intel cards of two tiles, by PCI device id, for when no driver says so.
 const INTEL_TWO_TILES: [u16; 4] = [0x0b69, 0x0bd0, 0x0bd5, 0x0bd6];
@@ -45,11 +51,18 @@ pub(super) fn load(request: &BindRequest) -> Result<Machine, Error> {
         return Ok(machine(&topology, request));
     }
     let known = &THIS_MACHINE[usize::from(request.needs_caches())];
+    let _one_load_at_a_time = known.get().is_none().then(|| LOADING.lock());
     if let Some(machine) = known.get() {
         return Ok(machine.clone());
     }
     let topology = build(|| live(request.needs_caches()))?;
     Ok(known.get_or_init(|| machine(&topology, request)).clone())
+}
+
+/// Reads this machine ahead of need, so that a later plan of the default binding does not have to.
+pub fn preload_topology() {
+    // That plan tries again, and reports the error.
+    let _ = load(&BindRequest::default());
 }
 
 /// The GPUs on this machine's PCI bus now, in bus order.

@@ -22,7 +22,7 @@ use std::{
 pub use self::{
     claims::CpuClaim,
     gpu_probe::{GPU_PROBE_TIMEOUT, gpus_here},
-    hwloc::topology_xml,
+    hwloc::{preload_topology, topology_xml},
     limits::{cgroups, usable_cpus},
 };
 use crate::model::{

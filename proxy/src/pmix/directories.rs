@@ -14,6 +14,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use nix::fcntl::Flock;
 use tokio::sync::oneshot;
@@ -28,6 +30,8 @@ const PREFIX: &str = "rankrun-";
 const LINK: &str = "tmp";
 /// How many entries of `/dev/shm` the dispatcher may read.
 const MAX_INLINE_SCAN: usize = 64;
+/// How often a proxy looks for stale directories at most. In a pool it may start a thousand launches a second.
+const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A random path for the shared-memory directory, if `/dev/shm` is writable. Ranks are given the
 /// path before the directory is created.
@@ -109,6 +113,13 @@ impl Drop for Directories {
 /// Starts to remove the directories of this user's dead launches. The result resolves when that is
 /// done. It is `None`, and takes no thread, if `/dev/shm` is small and holds no launch's directory.
 pub(super) fn remove_stale() -> Option<oneshot::Receiver<()>> {
+    static LAST_SCAN: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last_scan = LAST_SCAN.lock().ok()?;
+    if last_scan.is_some_and(|last| last.elapsed() < SCAN_INTERVAL) {
+        return None;
+    }
+    *last_scan = Some(Instant::now());
+
     let entries = || {
         let entries = fs::read_dir(SHM_ROOT).into_iter().flatten().flatten();
         entries.map(|entry| entry.path())

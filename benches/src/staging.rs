@@ -31,8 +31,9 @@ pub(crate) fn command(
             "sbcast --force payload /dev/shm/payload && srun -n {hosts} {}",
             check("/dev/shm/payload")
         ),
+        // The test hosts have no SFTP server, so scp uses its own protocol.
         (Subject::Copier, _) => format!(
-            "printf '%s\\n' {} | xargs -P0 -I HOST scp -q payload HOST:/dev/shm/payload",
+            "printf '%s\\n' {} | xargs -P0 -I HOST scp -O -q payload HOST:/dev/shm/payload",
             bed.names()[1..].join(" ")
         ),
         _ => format!(

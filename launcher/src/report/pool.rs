@@ -112,7 +112,7 @@ impl Display for PoolSummary {
         }
         match self.failed.saturating_sub(self.failures.len() as u64) {
             0 => Ok(()),
-            more => write!(f, "\n  and {more} more failed; --events lists them all"),
+            more => write!(f, "\n  and {more} more failed, which are not listed"),
         }
     }
 }

@@ -5,6 +5,7 @@
 
 pub use rankrun_pinning::memfd;
 pub use rankrun_process::clock::Clock;
+pub use rankrun_process::debugger::takes_signal;
 pub use rankrun_process::describe;
 pub use rankrun_process::fork::skip_thread_check;
 pub use rankrun_process::keeper::{KeptScript, Leftovers, ScriptError, ScriptNotice, ScriptSpec};
@@ -12,5 +13,6 @@ pub use rankrun_process::orphans::GracefulStop;
 pub use rankrun_process::per_process::reset_after_fork;
 pub use rankrun_process::private_socket::{Listener, connect};
 pub use rankrun_process::signals::{SignalStream, is_pending};
+pub use rankrun_process::spawn::c_string;
 pub use rankrun_process::threads::thread;
 pub use rankrun_proxy::PMIX_SERVER;

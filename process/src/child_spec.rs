@@ -52,6 +52,7 @@ impl ChildSpec {
                 cpus: None,
                 memory: None,
                 traceable: false,
+                starts_stopped: false,
             };
             let _ = started.send(Child::new(|| command.spawn().map_err(|(_, errno)| errno)));
         })?;

@@ -6,6 +6,7 @@ pub mod capture;
 mod child_spec;
 pub mod children;
 pub mod clock;
+pub mod debugger;
 pub mod descriptors;
 mod error;
 pub mod files;

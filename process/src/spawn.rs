@@ -20,12 +20,15 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use crate::{Limit, threads};
 
 const STACK_SIZE: usize = 32 << 10;
 const SHELL: &CStr = c"/bin/sh";
+/// The command of `fcntl` that chooses the signal for `O_ASYNC`. The libc crate lacks it.
+const F_SETSIG: c_int = 10;
 
 /// Everything about a process to start.
 pub struct Command<'a> {
@@ -53,6 +56,9 @@ pub struct Command<'a> {
     pub memory: Option<(c_int, &'a [u64])>,
     /// Whether this process's other children, such as a debugger, may trace it under Yama.
     pub traceable: bool,
+    /// Whether it stops before the program's first instruction, until it gets SIGCONT. Yama then
+    /// lets any process of the user trace it.
+    pub starts_stopped: bool,
 }
 
 /// The signals whose action in a child differs from this process's, each with that action.
@@ -181,6 +187,11 @@ impl Command<'_> {
                 loading.as_ptr(),
             )
         };
+        if self.starts_stopped && pid > 0 {
+            // `execve` has not returned yet, and a SIGCONT that came before the stop would be lost.
+            let changes = WaitPidFlag::WSTOPPED | WaitPidFlag::WCONTINUED | WaitPidFlag::WEXITED;
+            let _ = waitid(Id::Pid(Pid::from_raw(pid)), changes | WaitPidFlag::WNOWAIT);
+        }
         loading.store(0, Ordering::Relaxed);
         let pid = Pid::from_raw(Errno::result(pid).map_err(|errno| (Step::Clone, errno))?);
         match child.failure {
@@ -237,7 +248,11 @@ impl ChildSetup<'_> {
             set_up(libc::setpgid(0, 0))?;
             if command.traceable {
                 // A kernel without Yama refuses this, and has no need of it.
-                libc::prctl(libc::PR_SET_PTRACER, self.parent as libc::c_ulong, 0, 0, 0);
+                let tracer = match command.starts_stopped {
+                    true => libc::PR_SET_PTRACER_ANY,
+                    false => self.parent as libc::c_ulong,
+                };
+                libc::prctl(libc::PR_SET_PTRACER, tracer, 0, 0, 0);
             }
             if let Some(directory) = command.directory {
                 set_up(libc::fchdir(directory.as_raw_fd()))?;
@@ -249,6 +264,18 @@ impl ChildSetup<'_> {
                 // `dup2` onto the same number would leave it to be closed by `execve`.
                 set_up(libc::dup2(fd, number))?;
                 set_up(libc::fcntl(number, libc::F_SETFD, 0))?;
+            }
+            if command.starts_stopped {
+                // `execve` closes this pipe, and closing its first end raises SIGSTOP before
+                // the kernel enters the program. `PTRACE_TRACEME` would do too, but it fails under
+                // another tracer, and its stop would be reported to the proxy's `wait`.
+                let mut ends = [0; 2];
+                set_up(libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC))?;
+                for end in ends {
+                    set_up(libc::fcntl(end, libc::F_SETOWN, libc::getpid()))?;
+                    set_up(libc::fcntl(end, F_SETSIG, libc::SIGSTOP))?;
+                    set_up(libc::fcntl(end, libc::F_SETFL, libc::O_ASYNC))?;
+                }
             }
             if let Some(umask) = command.umask {
                 libc::umask(umask);

@@ -23,6 +23,7 @@ fn spawn(args: &[&str]) -> Result<Child, Errno> {
         cpus: None,
         memory: None,
         traceable: false,
+        starts_stopped: false,
     };
     Child::new(|| command.spawn().map_err(|(_, errno)| errno))
 }

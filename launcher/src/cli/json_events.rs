@@ -193,6 +193,7 @@ impl JsonEvents {
                 rank,
                 ref host,
                 pid,
+                ..
             } => {
                 self.started.insert((world, rank), (host.clone(), pid));
                 Body::Started {

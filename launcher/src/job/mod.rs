@@ -59,6 +59,7 @@ pub struct Job {
     pub(crate) time_limit: Option<Duration>,
     pub(crate) idle_timeout: Option<Duration>,
     pub(crate) stacks: bool,
+    pub(crate) starts_stopped: bool,
     pub(crate) stall_timeout: Option<Duration>,
     pub(crate) skip_bad_hosts: bool,
     pub(crate) restarts: u32,
@@ -108,6 +109,7 @@ impl From<Program> for Job {
             time_limit: None,
             idle_timeout: None,
             stacks: false,
+            starts_stopped: false,
             stall_timeout: Some(Duration::from_secs(30)),
             skip_bad_hosts: false,
             restarts: 0,
@@ -320,6 +322,14 @@ impl Job {
     /// idle timeout or SIGTERM ends the job. The ranks keep their whole grace period.
     pub fn stacks(&mut self, stacks: bool) -> &mut Self {
         self.stacks = stacks;
+        self
+    }
+
+    /// Whether each rank stops before its program's first instruction, so that a debugger can attach
+    /// to it. Call [`resume`](crate::Controller::resume) once all have
+    /// [started](crate::Event::Started), and again after a restart. Spawned ranks do not stop.
+    pub fn start_stopped(&mut self, stopped: bool) -> &mut Self {
+        self.starts_stopped = stopped;
         self
     }
 

@@ -194,6 +194,7 @@ impl Launch {
             None => {
                 spec.restarts.count = self.restart_count;
                 spec.restarts.limit = self.job.restarts;
+                spec.starts_stopped = self.job.starts_stopped;
                 spec.caller_context = self.session.caller_context.clone();
                 // No host replaces an earlier job's output unless every host can start its ranks.
                 spec.stdio.has_files = self.job.has_output_files();

@@ -225,6 +225,7 @@ pub(crate) fn describe(
         rank_aliases: job.rank_aliases || job.framework == Some(crate::Framework::Jax),
         rendezvous: None,
         hold: pinning.may_be_refused() || !host_settings.is_empty(),
+        starts_stopped: false,
         host_settings,
         staged: None,
         restarts: Default::default(),

@@ -51,6 +51,8 @@ pub enum Event {
         host: Arc<str>,
         /// The rank's process id on its host.
         pid: u32,
+        /// The absolute path of the program's file on that host.
+        executable: Arc<std::path::Path>,
     },
     /// The CPU affinity masks that the kernel applied to a world's ranks. This event comes only if
     /// the job's [`describe`](crate::pinning::BindRequest::describe) is set.

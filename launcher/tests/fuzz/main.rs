@@ -152,7 +152,7 @@ fn link_frames() {
     let reports = [
         output,
         Report::Fence(piece.clone()),
-        Report::Started(0, vec![(0, 99)]),
+        Report::Started(0, vec![(0, 99)], vec!["/bin/true".into()]),
         Report::Stopped,
         Report::Done,
     ];

@@ -20,6 +20,8 @@ use super::environment::ProgramEnvironment;
 
 /// A program that has been found, in the form that `execve` takes.
 pub(super) struct Executable {
+    /// The file, as seen from outside the working directory.
+    pub(super) file: PathBuf,
     pub(super) path: CString,
     pub(super) args: Vec<CString>,
     pub(super) directory: Option<OwnedFd>,
@@ -31,6 +33,7 @@ impl Executable {
         env: ProgramEnvironment<'_>,
     ) -> Result<Self, HostError> {
         let (directory, path) = find(program, env)?;
+        let file = PathBuf::from_iter(path.components());
         // A script sees its path as `$0`, and should see the one that the user gave.
         let has_slash = program.name.as_bytes().contains(&b'/');
         let path = if has_slash {
@@ -40,6 +43,7 @@ impl Executable {
         };
         let args = [&program.name].into_iter().chain(&program.args);
         Ok(Self {
+            file: std::path::absolute(&file).unwrap_or(file),
             path: c_string(path),
             args: args.map(c_string).collect(),
             directory,

@@ -3,6 +3,7 @@
 //! What the ranks share is prepared once. Every rank is accounted for by a [`RankEvent`]: it is
 //! either started, and later exits, or is counted as not started.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
@@ -29,8 +30,9 @@ const RANKS_PER_THREAD: usize = 4;
 /// The progress of a world's ranks, each named by its local index. The exit of a short-lived rank
 /// can arrive before its start.
 pub enum RankEvent<P = OwnedFd> {
-    /// The search for the programs and working directories has ended. Sent exactly once.
-    Searched(Option<HostError>),
+    /// The search for the programs and working directories has ended, with each program's file.
+    /// Sent exactly once.
+    Searched(Result<Vec<OsString>, HostError>),
     /// With the proxy's ends of the rank's streams.
     Started(usize, Pid, RankStreams<P>),
     /// The rank has been reaped.
@@ -57,6 +59,14 @@ struct Programs {
     /// By program. `None` for one that has no rank here.
     executables: Vec<Option<Executable>>,
     environments: RankEnvironments,
+}
+
+impl Programs {
+    fn files(&self) -> Vec<OsString> {
+        let file = |found: &Option<Executable>| Some(found.as_ref()?.file.clone().into());
+        let files = self.executables.iter().map(file);
+        files.map(Option::unwrap_or_default).collect()
+    }
 }
 
 /// The ranks that are still to start. Threads take them in rank order.
@@ -144,7 +154,8 @@ impl StartQueue {
     fn work(&self, thread: usize) {
         if thread == 0 {
             // Search even after a cancellation, so that every host that lacks a program is named.
-            let _ = self.events.send(RankEvent::Searched(self.programs().err()));
+            let files = self.programs().map(Programs::files);
+            let _ = self.events.send(RankEvent::Searched(files));
         }
         loop {
             let index = self.next.fetch_add(1, Ordering::Relaxed);
@@ -220,6 +231,7 @@ impl StartQueue {
             umask: Some(self.spec.inheritance.umask),
             limits: &self.limits,
             traceable: true,
+            starts_stopped: self.spec.starts_stopped,
             signals: &self.signals,
             cpus: plan
                 .and_then(|plan| plan.cpus.as_ref())

@@ -144,6 +144,7 @@ impl<R: Ranks> World<R> {
             appnum: rank.program,
         });
         let idle = IdleTimer::new(reporter.clone(), spec.stdio.idle_timeout);
+        let standing_signal = spec.starts_stopped.then_some(Signal::SIGSTOP);
         let (events, rank_events) = unbounded_channel();
         let ranks = start_ranks(Setup {
             server: Server::new(spec.world.clone(), clients.collect()),
@@ -163,7 +164,7 @@ impl<R: Ranks> World<R> {
             local_ranks,
             rank_events,
             running: 0,
-            standing_signal: None,
+            standing_signal,
             witness: SignalWitness::default(),
             outputs: prepared.outputs,
             stdin,

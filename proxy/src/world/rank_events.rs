@@ -1,5 +1,6 @@
 //! Records the start and exit of each rank, and reports them to the launcher.
 
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 
 use nix::unistd::Pid;
@@ -18,6 +19,8 @@ pub(super) struct Startup {
     outstanding: usize,
     /// The number and pid of each rank that has started.
     pub(super) started: Vec<(u32, i32)>,
+    /// The file of each program.
+    files: Vec<OsString>,
     /// Exits that arrived before the same rank's [`RankEvent::Started`].
     early_exits: Vec<(usize, Status, Usage)>,
     /// Standard input waits in `stdin_inbox` until the pipes of all its readers are here.
@@ -30,6 +33,7 @@ impl Startup {
         Self {
             outstanding: ranks + 1,
             started: Vec::new(),
+            files: Vec::new(),
             early_exits: Vec::new(),
             stdin_pipes: Vec::new(),
             stdin_inbox,
@@ -40,7 +44,13 @@ impl Startup {
 impl<R: Ranks> World<R> {
     pub(super) fn handle_rank_event(&mut self, event: RankEvent<R::Pipe>) -> Result<(), HostError> {
         let (accounted_for, result) = match event {
-            RankEvent::Searched(error) => (1, error.map_or(Ok(()), Err)),
+            RankEvent::Searched(Err(error)) => (1, Err(error)),
+            RankEvent::Searched(Ok(files)) => {
+                if let Some(startup) = &mut self.startup {
+                    startup.files = files;
+                }
+                (1, Ok(()))
+            }
             RankEvent::Started(index, pid, streams) => (1, self.handle_start(index, pid, streams)),
             RankEvent::NotStarted(count, error) => (count, error.map_or(Ok(()), Err)),
             RankEvent::Exited(index, status, usage) => {
@@ -69,7 +79,11 @@ impl<R: Ranks> World<R> {
         if let Some(masks) = self.ranks.finish_start() {
             reporter.send(Report::Bound(reporter.host, masks));
         }
-        reporter.send(Report::Started(reporter.host, startup.started));
+        reporter.send(Report::Started(
+            reporter.host,
+            startup.started,
+            startup.files,
+        ));
         if !startup.stdin_pipes.is_empty() {
             let feed = stdin::feed(startup.stdin_pipes, startup.stdin_inbox, reporter.clone());
             self.tasks.spawn(feed);

@@ -31,8 +31,10 @@ impl<R: Ranks> World<R> {
     }
 
     pub(super) fn count_idle_time(&mut self) -> Result<(), HostError> {
-        let is_held = self.standing_signal.is_some() || self.outputs.awaits_reader();
         let has_written = std::mem::take(&mut self.outputs.has_read);
+        let is_held = self.standing_signal.is_some()
+            || self.outputs.awaits_reader()
+            || !has_written && self.monitor.was_in_debugger(self.local_ranks.pids());
         self.idle.tick(has_written, is_held);
         Ok(())
     }

@@ -114,7 +114,8 @@ impl Batch {
                 _ = closing.changed() => break,
                 arrival = listener.next() => {
                     let (host, reader, writer) = arrival.map_err(|error| pending.failure(error))?;
-                    pending.admit(host, Link::new(reader, writer));
+                    let raw = super::connect_back::raw_writer(&writer);
+                    pending.admit(host, Link::new(reader, writer).with_raw_writer(raw));
                     deadline.set(sleep_while_running(timeout));
                 }
                 read = rest_of_line.read_until(b'\n', &mut line) => {

@@ -6,7 +6,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -20,6 +20,7 @@ use super::{Connection, LinkProcess};
 use crate::link;
 use crate::link::Link;
 use crate::link::connector::ProxyProcess;
+use crate::link::standby::RawWriter;
 use crate::protocol::{LinkFailure, THE_PROXY};
 use rankrun_process::children::{Child, Exit};
 use rankrun_process::keeper::FORWARDED_SIGNALS;
@@ -118,7 +119,11 @@ async fn try_spawn(
     // Two sockets, so that O_NONBLOCK on one stream does not reach a filter on the other.
     let ((stdin, their_stdin), (stdout, their_stdout)) =
         (UnixStream::pair()?, link::socket_pair()?);
-    let link = Link::new(link::watched(stdout)?, link::watched(stdin)?);
+    let raw = RawWriter {
+        socket: stdin.as_raw_fd(),
+        encode: Box::new(|frame, buffer| buffer.extend_from_slice(frame)),
+    };
+    let link = Link::new(link::watched(stdout)?, link::watched(stdin)?).with_raw_writer(raw);
     let (stderr, their_stderr) = io::pipe()?;
     let is_kept = |(name, _): &(OsString, _)| changes.iter().all(|change| name != change.0);
     let set = changes

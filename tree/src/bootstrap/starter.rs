@@ -27,6 +27,8 @@ pub struct Starter {
     custom: Option<CustomCommand>,
     /// At the root, until the proxy of its own host is started.
     local: Mutex<Option<LocalStart>>,
+    /// Whether the program has forked its local proxy, and so allows forks.
+    may_fork: bool,
     logins: Logins,
     batches: Batches,
 }
@@ -47,6 +49,7 @@ impl Starter {
             batches: Batches::default(),
             settings,
             custom: None,
+            may_fork: false,
             local: Mutex::default(),
         }
     }
@@ -64,6 +67,7 @@ impl Starter {
         };
         let starter = Self {
             custom,
+            may_fork: matches!(local, LocalStart::Forked(_)),
             local: Mutex::new(Some(local)),
             ..Self::inner(Arc::new(settings))
         };
@@ -145,6 +149,10 @@ impl Connector for Starter {
 
     fn settings(&self) -> &Arc<TreeSettings> {
         &self.settings
+    }
+
+    fn may_fork(&self) -> bool {
+        self.may_fork
     }
 
     fn announce_hosts(&self, hosts: &[Target]) {

@@ -24,6 +24,11 @@ pub trait Connector: Send + Sync + 'static {
     /// The settings of the whole tree.
     fn settings(&self) -> &Arc<TreeSettings>;
 
+    /// Whether this node may fork a standby process, which an embedding program would not expect.
+    fn may_fork(&self) -> bool {
+        false
+    }
+
     /// Announces hosts that are about to be started, for schedulers that start all at once.
     fn announce_hosts(&self, _hosts: &[Target]) {}
 

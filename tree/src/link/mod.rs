@@ -5,14 +5,18 @@
 
 pub(crate) mod connector;
 pub mod greeting;
+pub(crate) mod standby;
 
 use std::io::{self, IoSlice};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use bytes::BytesMut;
 use nix::sys::socket::{setsockopt, sockopt};
+use rankrun_process::debugger::SharedWord;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use self::standby::{RawWriter, StandbyWriter, Unlocked};
 use crate::flow_control::WINDOW;
 use crate::protocol::LinkFailure;
 use crate::protocol::codec;
@@ -30,6 +34,10 @@ pub struct Link {
     writer: Box<dyn AsyncWrite + Send + Unpin>,
     /// Read, but not yet decoded.
     unread: BytesMut,
+    /// The socket under `writer`, until it is [shared](Self::share).
+    raw: Option<RawWriter>,
+    /// The lock between `writer` and a standby process.
+    lock: Option<Arc<SharedWord>>,
 }
 
 impl Link {
@@ -42,7 +50,22 @@ impl Link {
             reader: Box::new(reader),
             writer: Box::new(writer),
             unread: BytesMut::new(),
+            raw: None,
+            lock: None,
         }
+    }
+
+    /// Says how a standby process could write to this link.
+    pub(crate) fn with_raw_writer(mut self, raw: RawWriter) -> Self {
+        self.raw = Some(raw);
+        self
+    }
+
+    /// Lets a standby process write between the frames of [`run`](Self::run), if this link allows that.
+    pub(crate) fn share(&mut self) -> Option<StandbyWriter> {
+        let raw = self.raw.take()?;
+        let lock = self.lock.insert(Arc::new(SharedWord::new().ok()?)).clone();
+        Some(StandbyWriter { raw, lock })
     }
 
     /// A link over a Unix socket.
@@ -73,7 +96,7 @@ impl Link {
         let writing = async {
             // A failed write means that the other end is gone; its last messages may still be
             // unread.
-            let _ = write_frames(self.writer, outbox).await;
+            let _ = write_frames(self.writer, outbox, self.lock).await;
             std::future::pending().await
         };
         tokio::select! {
@@ -137,9 +160,15 @@ async fn read_frame<M: Message>(
 async fn write_frames(
     mut writer: impl AsyncWrite + Unpin,
     mut outbox: UnboundedReceiver<Frame>,
+    lock: Option<Arc<SharedWord>>,
 ) -> io::Result<()> {
     let mut frames = Vec::new();
-    while outbox.recv_many(&mut frames, WRITE_BATCH).await > 0 {
+    loop {
+        let unlocked = lock.as_deref().map(Unlocked::new);
+        if outbox.recv_many(&mut frames, WRITE_BATCH).await == 0 {
+            break;
+        }
+        drop(unlocked);
         let parts = frames
             .iter()
             .flat_map(|frame| [&frame.head, &frame.payload]);

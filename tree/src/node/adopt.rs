@@ -139,15 +139,19 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
         self.children.insert(id, child);
 
         let events = self.events.0.clone();
+        // The proxy of the launcher's own host needs no heartbeat.
+        let has_standby = self.connector.may_fork() && !host.local;
         tokio::spawn(async move {
             let deliver = |event| _ = events.send(Event::Link(id, event));
             let run = async {
-                let (link, process) = match connect.await {
+                let (mut link, process) = match connect.await {
                     Ok(connection) => connection,
                     Err(failure) => return failure,
                 };
                 tracing::info!(host = host.host.name, "the proxy has joined");
-                deliver(LinkEvent::Joined);
+                deliver(LinkEvent::Joined(
+                    has_standby.then(|| link.share()).flatten(),
+                ));
                 let receive = |message| deliver(LinkEvent::Message(message));
                 process.explain(link.run(outbox, receive).await).await
             };

@@ -8,6 +8,7 @@ mod adopt;
 mod local_host;
 mod parent;
 mod redirect;
+mod standby;
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -22,7 +23,9 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 pub use self::local_host::{LocalHost, NoHost};
 pub use self::parent::{Joined, join_parent};
 use self::redirect::HeldProxies;
+use self::standby::Standby;
 pub use crate::link::connector::{ChildListener, Connector, Obit, ProxyProcess};
+use crate::link::standby::StandbyWriter;
 use crate::protocol::codec;
 use crate::protocol::codec::Frame;
 use crate::protocol::{Down, HostId, LinkFailure, TreeSettings, Up};
@@ -56,7 +59,8 @@ enum Event {
 
 /// What happens on the link to a child.
 enum LinkEvent {
-    Joined,
+    /// With the standby process's access to the link, if it is to have any.
+    Joined(Option<StandbyWriter>),
     Message(Up),
     /// The last event, sent once the starter process is gone.
     Failed(LinkFailure),
@@ -122,6 +126,7 @@ pub struct Node<C: Connector, H = NoHost> {
     held: HeldProxies<C>,
     events: (UnboundedSender<Event>, UnboundedReceiver<Event>),
     ticks: Interval,
+    standby: Standby,
     /// Whether the parent is due a heartbeat.
     ping_due: bool,
     parent_silent_ticks: u32,
@@ -155,6 +160,7 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
             held: HeldProxies::new(),
             events: unbounded_channel(),
             ticks,
+            standby: Standby::default(),
             ping_due: false,
             parent_silent_ticks: 0,
             suspended: false,
@@ -172,6 +178,7 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
             },
             up = next_up(&mut self.host) => self.relay.handle_up(Branch::Here, up),
             _ = self.ticks.tick() => self.tick(),
+            () = clock::at(self.standby.due) => self.standby.fork(self.ticks.period()),
         }
     }
 
@@ -238,8 +245,11 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
         };
         child.silent_ticks = 0;
         match event {
-            LinkEvent::Joined => {
+            LinkEvent::Joined(writer) => {
                 child.joined = true;
+                if let Some(writer) = writer {
+                    self.standby.add(link, writer, self.ticks.period());
+                }
                 self.relay
                     .handle_up(Branch::Child(link), Up::Joined(child.host));
             }
@@ -250,6 +260,7 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
             LinkEvent::Failed(cause) => {
                 self.relay
                     .handle_failure(link, child.host, child.joined, cause);
+                self.standby.remove(link);
                 self.children.remove(&link);
             }
         }
@@ -305,6 +316,7 @@ impl<C: Connector, H: LocalHost> Node<C, H> {
     /// Tells the children to exit, and waits until every starter has ended.
     pub async fn shut_down(&mut self, sweep: bool) {
         self.broadcast(Down::Shutdown { sweep });
+        self.standby = Standby::default();
         self.connector.close();
         self.held.close();
         let ends_input =

@@ -145,7 +145,11 @@ mod tests {
             }),
             (any::<bool>(), bytes())
                 .prop_map(|(last, data)| Report::Fence(FencePiece { data, last })),
-            any::<(u32, Vec<(u32, i32)>)>().prop_map(|(host, pids)| Report::Started(host, pids)),
+            any::<(u32, Vec<(u32, i32)>)>().prop_map(|(host, pids)| Report::Started(
+                host,
+                pids,
+                Vec::new()
+            )),
             Just(Report::Done),
         ];
         (any::<(u32, u32)>(), report).prop_map(|((launch, world), report)| Up::Report {

@@ -13,8 +13,9 @@ pub enum Report {
     Prepared(HostId, Box<rankrun_pinning::HostPlan>),
     /// The affinity masks that this host's ranks started under, by local rank.
     Bound(HostId, Vec<Option<rankrun_pinning::CpuSet>>),
-    /// This host has started its ranks: the number and pid of each.
-    Started(HostId, Vec<(u32, i32)>),
+    /// This host has started its ranks: the number and pid of each, and by program, the path of its
+    /// file here. That is empty for a program with no rank on the host.
+    Started(HostId, Vec<(u32, i32)>, Vec<std::ffi::OsString>),
     /// The processes of this host's proxy, if it can tell. Sent only in a job that may be
     /// restarted, ahead of `Prepared`.
     Proxy(HostId, Option<Box<super::ProxyProcesses>>),

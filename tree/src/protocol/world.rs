@@ -62,6 +62,8 @@ pub struct WorldSpec {
     pub staged: Option<std::sync::Arc<super::staging::StagedPaths>>,
     /// Whether hosts wait for [`Order::Go`](super::Order::Go) once they have prepared.
     pub hold: bool,
+    /// Whether each rank stops before its program's first instruction, until it gets SIGCONT.
+    pub starts_stopped: bool,
     /// How often the job has been restarted, and may be.
     pub restarts: super::Restarts,
 }

@@ -5,6 +5,7 @@
 mod binding_map;
 mod entry;
 mod events;
+mod mpir;
 mod pool;
 mod pool_events;
 mod preview;
@@ -26,6 +27,7 @@ use tokio::sync::watch;
 use tracing::Level;
 
 use self::events::EventFile;
+use self::mpir::Mpir;
 use self::reporter::Reporter;
 use self::signals::Signals;
 use self::singleton::Singleton;
@@ -192,6 +194,7 @@ async fn run(mut launch: LaunchOptions, mut watchdog: Watchdog) -> io::Result<u8
     let mut event_file = launch.events.as_deref().map(create).transpose()?;
     watchdog.stop();
     let mut signals = Signals::block(&launch.job)?;
+    let mpir = Mpir::new(&mut launch.job);
     let job = launch.job.spawn();
     let reporter = Reporter::new(&launch);
     tokio::spawn(status::serve(
@@ -211,7 +214,7 @@ async fn run(mut launch: LaunchOptions, mut watchdog: Watchdog) -> io::Result<u8
     let (outcome, written) = tokio::select! {
         biased;
         Err(error) = signals.relay(controller, &is_ending) => return Err(error),
-        ended = follow(&launch, job, reporter, event_file.as_mut()) => ended,
+        ended = follow(&launch, job, reporter, mpir, event_file.as_mut()) => ended,
         never = at_limit => never,
     };
     // The last messages wait for a slow reader, unless a signal or the time limit ended the job.
@@ -247,10 +250,12 @@ async fn follow(
     launch: &LaunchOptions,
     mut job: RunningJob,
     mut reporter: Reporter,
+    mut mpir: Mpir,
     mut event_file: Option<&mut EventFile>,
 ) -> (Outcome, impl Future<Output = bool> + use<>) {
     let (mut last_message, mut reports) = (None, Vec::new());
     while let Some(event) = job.next_event().await {
+        mpir.observe(&event, &job);
         if let Some(file) = &mut event_file {
             file.write(&event, &job.controller()).await;
             if file.explains(&event) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigSet, raise};
 use nix::unistd::{getppid, getsid};
-use rankrun::os::{SignalStream, is_pending};
+use rankrun::os::{SignalStream, is_pending, takes_signal};
 use rankrun::{Controller, Job};
 use tokio::sync::watch;
 
@@ -64,6 +64,8 @@ impl Signals {
         let info = loop {
             match self.stream.next().await? {
                 info if info.ssi_signo == SIGCHLD as u32 => rankrun::reap_orphans(),
+                // Ctrl-C in a debugger is meant to stop this process, and not to end the job.
+                info if info.ssi_signo == SIGINT as u32 && takes_signal(SIGINT)? => {}
                 info => break info,
             }
         };

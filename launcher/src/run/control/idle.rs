@@ -65,7 +65,7 @@ impl Control {
         match *report {
             Report::Idle(host, true) => _ = active.remove(&(number, host)),
             Report::Idle(host, false) if !has_ended(host) => _ = active.insert((number, host)),
-            Report::Started(host, _) | Report::Exited(host, _) if has_ended(host) => {
+            Report::Started(host, ..) | Report::Exited(host, _) if has_ended(host) => {
                 self.stop_timing_host(number, host, now);
             }
             Report::RanksEnded => active.retain(|&(world, _)| world != number),

@@ -292,16 +292,9 @@ impl Control {
                     self.order(number, Order::Go);
                 }
             }
-            Report::Started(host, ranks) => {
-                let host = world.host_name(host);
-                let started = |(rank, pid)| Event::Started {
-                    world: number,
-                    rank,
-                    host: host.clone(),
-                    pid: pid as u32,
-                };
-                self.actions
-                    .extend(ranks.into_iter().map(started).map(ControlAction::Event));
+            Report::Started(host, ranks, files) => {
+                let events = world.start_events(number, host, ranks, files);
+                self.actions.extend(events.map(ControlAction::Event));
             }
             Report::HostError(host, host_error) => {
                 let hosts = vec![world.host_name(host).to_string()];

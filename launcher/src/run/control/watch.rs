@@ -241,7 +241,7 @@ impl Watch {
                 (watched.is_in_fence, watched.stall_due) = (false, None);
             }
             // The exit of a short-lived rank can be reported before its start.
-            Report::Started(host, ranks) => {
+            Report::Started(host, ranks, _) => {
                 self.count_ranks(watched, number, *host, ranks.len() as i64)
             }
             Report::Exited(host, _) => self.count_ranks(watched, number, *host, -1),

@@ -74,7 +74,7 @@ impl ScriptedRanks {
     fn start(mut setup: Setup<'_, MemoryPipe>, cluster: &Arc<Cluster>, host: HostId) -> Self {
         let (request_sender, requests) = unbounded_channel();
         let (mut replies, mut signals, mut tasks) = (Vec::new(), HashMap::new(), JoinSet::new());
-        let _ = setup.events.send(RankEvent::Searched(None));
+        let _ = setup.events.send(RankEvent::Searched(Ok(Vec::new())));
         for (index, number) in Vec::from_iter(setup.ranks()).into_iter().enumerate() {
             let (reply_sender, reply_inbox) = unbounded_channel();
             let (signal_sender, signal_inbox) = unbounded_channel();

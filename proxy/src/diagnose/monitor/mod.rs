@@ -12,6 +12,7 @@ mod stacks;
 
 use std::collections::{HashMap, HashSet};
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -57,6 +58,8 @@ pub(crate) struct RankMonitor {
     has_init: bool,
     /// Whether some rank has exited without calling it.
     has_exit_before_init: bool,
+    /// The answer of the last thread that [`was_in_debugger`](Self::was_in_debugger) started.
+    in_debugger: Arc<AtomicBool>,
     oom_kills: Option<OomKills>,
     surveys: JoinSet<()>,
     /// The task that takes the final stacks, and the ranks that it may pause.
@@ -74,6 +77,7 @@ impl RankMonitor {
             interval: Duration::ZERO,
             has_init: false,
             has_exit_before_init: false,
+            in_debugger: Arc::default(),
             oom_kills: None,
             surveys: JoinSet::new(),
             tracing: None,
@@ -159,6 +163,20 @@ impl RankMonitor {
     pub(crate) fn end_tracing(&mut self) -> HashSet<Pid> {
         let tracing = self.tracing.take().inspect(|(task, _)| task.abort());
         tracing.map(|(_, paused)| paused).unwrap_or_default()
+    }
+
+    /// Whether a debugger had a process of one of these ranks stopped at the previous call.
+    pub(crate) fn was_in_debugger(&self, ranks: impl Iterator<Item = Pid>) -> bool {
+        let was = self.in_debugger.load(Ordering::Relaxed);
+        if self.are_processes && Arc::strong_count(&self.in_debugger) == 1 {
+            let (answer, ranks) = (self.in_debugger.clone(), Vec::from_iter(ranks));
+            let look = move || {
+                let is_stopped = ranks.into_iter().any(sample::is_in_debugger);
+                answer.store(is_stopped, Ordering::Relaxed);
+            };
+            let _ = threads::thread("survey", look);
+        }
+        was
     }
 
     pub(crate) fn handle_init(&mut self) {

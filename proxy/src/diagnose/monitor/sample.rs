@@ -109,6 +109,12 @@ impl Sample {
     }
 }
 
+/// Whether a debugger has stopped the process `pid`, or one below it.
+pub(super) fn is_in_debugger(pid: Pid) -> bool {
+    let tree = tree(pid.as_raw());
+    tree.iter().any(|process| process.stat.state == 't')
+}
+
 fn read_status(pid: i32) -> Option<Status> {
     // The parser takes only UTF-8, and a process's name can be any bytes.
     let bytes = fs::read(format!("/proc/{pid}/status")).ok()?;

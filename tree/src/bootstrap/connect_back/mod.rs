@@ -22,5 +22,5 @@ pub(crate) use dial::{DEADLINE, DialError, dial};
 pub(crate) use inner::InnerListener;
 pub use inner::dial_parent;
 pub(crate) use listen::Listener;
-pub(crate) use stream::{Reader, Writer};
+pub(crate) use stream::{Reader, Writer, raw_writer};
 pub(crate) use ticket::Ticket;

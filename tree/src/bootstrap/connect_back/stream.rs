@@ -5,14 +5,19 @@
 //! `tokio-util` does the buffering, and turns records into a byte stream.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::{BufMut, BytesMut};
+use rankrun_process::debugger::SharedWord;
 use snow::{HandshakeState, StatelessTransportState};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio_util::codec::{Decoder, Encoder, FramedRead, FramedWrite, LengthDelimitedCodec};
 use tokio_util::io::{SinkWriter, StreamReader};
+
+use crate::link::standby::RawWriter;
 
 /// The size of Noise's authentication tag.
 pub(super) const TAG: usize = 16;
@@ -42,12 +47,24 @@ pub(super) fn split(socket: TcpStream, state: HandshakeState) -> io::Result<(Rea
         cipher: Arc::clone(&cipher),
         nonce: 0,
     };
-    let encryptor = Encryptor { cipher, nonce: 0 };
+    let nonce = Arc::new(SharedWord::new()?);
+    let encryptor = Encryptor { cipher, nonce };
     let (read, write) = socket.into_split();
     Ok((
         StreamReader::new(FramedRead::new(read, decryptor)),
         SinkWriter::new(FramedWrite::new(write, encryptor)),
     ))
+}
+
+/// The way for a standby process to add records to those of `writer`.
+pub(crate) fn raw_writer(writer: &Writer) -> RawWriter {
+    let records = writer.get_ref();
+    let mut encryptor = records.encoder().clone();
+    RawWriter {
+        socket: records.get_ref().as_ref().as_raw_fd(),
+        // Only a record that is too long fails.
+        encode: Box::new(move |frame, buffer| _ = encryptor.encode(frame, buffer)),
+    }
 }
 
 /// Decodes one record into its plaintext.
@@ -76,9 +93,11 @@ impl Decoder for Decryptor {
 }
 
 /// Encodes plaintext into one or more records, straight into the write buffer.
+#[derive(Clone)]
 pub(crate) struct Encryptor {
     cipher: Arc<StatelessTransportState>,
-    nonce: u64,
+    /// Shared with a standby process, so that no number is used twice.
+    nonce: Arc<SharedWord>,
 }
 
 impl Encoder<&[u8]> for Encryptor {
@@ -90,10 +109,10 @@ impl Encoder<&[u8]> for Encryptor {
             destination.put_u16(length as u16);
             let start = destination.len();
             destination.resize(start + length, 0);
+            let nonce = self.nonce.fetch_add(1, Ordering::SeqCst);
             self.cipher
-                .write_message(self.nonce, plaintext, &mut destination[start..])
+                .write_message(nonce, plaintext, &mut destination[start..])
                 .map_err(invalid_data)?;
-            self.nonce += 1;
         }
         Ok(())
     }

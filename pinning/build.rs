@@ -6,6 +6,9 @@
 
 use std::{env, fs, path::Path, process::Command};
 
+/// hwloc's calls whose C23 forms differ only in also reading binary numbers, such as `0b1`.
+const C23_RENAMED: [&str; 5] = ["fscanf", "sscanf", "strtol", "strtoul", "strtoull"];
+
 fn main() {
     let libdir = pkg_config::get_variable("hwloc", "libdir").expect("hwloc's development files");
     let archive = Path::new(&libdir).join("libhwloc.a");
@@ -21,6 +24,8 @@ fn main() {
         .arg("--redefine-sym=getenv=rankrun_hwloc_getenv")
         .arg("--redefine-sym=udev_new=rankrun_hwloc_udev_new")
         .arg("--redefine-sym=modff=rankrun_hwloc_modff")
+        // Headers of glibc 2.38 and later rename these, which would rule out linking for an older one.
+        .args(C23_RENAMED.map(|name| format!("--redefine-sym=__isoc23_{name}={name}")))
         // `udev_new` returns null, so hwloc calls no other udev function, and they may stay undefined.
         .args(["--wildcard", "--weaken-symbol=udev_device_*"])
         .arg("--weaken-symbol=udev_unref")

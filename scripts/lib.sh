@@ -12,6 +12,8 @@ export RANKRUN_TESTS_CACHE=${RANKRUN_TESTS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache
 # shellcheck disable=SC2034
 build_packages=(ca-certificates gcc libc6-dev pkgconf libhwloc-dev libudev-dev)
 
+rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+
 # The library that installs conda-forge's packages.
 rattler='py-rattler==0.30.*'
 
@@ -78,17 +80,43 @@ from_conda() {
     "$RANKRUN_TESTS_CACHE/rattler/bin/python" scripts/conda_env.py "$@"
 }
 
+# from_debian FOLDER ARCHITECTURE PACKAGE...: unpacks packages and all that they depend on. It needs no
+# root, runs none of their scripts, and leaves this machine's packages and apt's lists as they are.
+from_debian() {
+    local state=$1/.apt deb
+    local apt=(apt-get -qq -y -o "APT::Architecture=$2" -o "APT::Architectures=$2" -o "APT::Sandbox::User=$(id -un)"
+        -o "Dir::State=$state" -o "Dir::State::status=$state/status" -o "Dir::Cache=$state")
+    mkdir -p "$state"/{lists,archives}/partial
+    touch "$state/status"
+    "${apt[@]}" update || true # As in install_packages.
+    "${apt[@]}" --download-only --no-install-recommends install "${@:3}"
+    # Debian has /bin, /lib and /sbin as links, and packages use both spellings.
+    mkdir -p "$1"/usr/{bin,lib,lib64,sbin}
+    ln -s usr/{bin,lib,lib64,sbin} "$1"
+    for deb in "$state"/archives/*.deb; do
+        dpkg-deb --fsys-tarfile "$deb" | tar -C "$1" -x --keep-directory-symlink --no-same-owner --no-same-permissions
+    done
+    rm -rf "$state"
+}
+
+# provide_guest ARCHITECTURE DEBIAN_ARCHITECTURE QEMU [PACKAGE...]: the parts of the tests' virtual machine.
+# None is installed: a kernel would change how this machine boots, and QEMU may conflict with the user's own.
+provide_guest() {
+    provide "qemu-$1" from_debian amd64 "$3"
+    provide "kernel-$1" from_debian "$2" "linux-image-cloud-$2"
+    provide "guest-$1" from_debian "$2" busybox-static mpich openmpi-bin elfutils "${@:4}"
+}
+
 # Leaves a Rust on PATH that is as new as Cargo.toml asks: the user's own, else conda-forge's in the
 # cache. Debian's is too old.
 install_rust() {
-    local wanted found
-    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    local found
     found=$(cargo --version 2>/dev/null | cut -d' ' -f2) || true
-    printf '%s\n' "$wanted" "$found" | sort --check=quiet --version-sort && return
+    printf '%s\n' "$rust_version" "$found" | sort --check=quiet --version-sort && return
     install_packages python3-venv
     (
         lock libraries
-        provide rust from_conda "rust >=$wanted"
+        provide rust from_conda "rust >=$rust_version"
     )
     PATH=$RANKRUN_TESTS_CACHE/rust/bin:$PATH
 }

@@ -23,6 +23,7 @@
 
 mod bed;
 mod finished;
+mod guest;
 mod hosts;
 mod memory_cap;
 mod mpi;
@@ -38,6 +39,7 @@ use std::time::{Duration, Instant};
 
 pub use bed::Testbed;
 pub use finished::{Finished, has_line};
+pub use guest::Guest;
 pub use hosts::{Hosts, docker_image};
 pub use memory_cap::MemoryCap;
 pub use mpi::Mpi;

@@ -17,6 +17,7 @@ mod faults;
 mod gpus;
 mod help;
 mod job_scripts;
+mod kernel;
 mod libraries;
 mod lost_data;
 mod mapping;

@@ -24,6 +24,7 @@ mod client;
 mod codec;
 pub mod limits;
 mod mapping;
+mod namespace;
 mod request;
 mod server;
 mod store;
@@ -32,6 +33,7 @@ mod world;
 pub use client::{Client, ClientError, Version};
 pub use codec::ProtocolError;
 pub use mapping::process_mapping;
+pub use namespace::{Namespace, Secret};
 pub use request::{
     Answer, Collective, Contribution, Info, LauncherRequest, Member, Notification, Operation,
     Published, RunningWorld, Spawn, SpawnProgram, Value,

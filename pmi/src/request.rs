@@ -2,7 +2,7 @@
 //! among any ranks of any worlds.
 //!
 //! PMI and PMIx share these types, so a launcher implements each operation once. PMI uses a subset:
-//! one name at a time, with a text value, and spawn. Worlds go by their number within the launch.
+//! one name at a time, with a text value, and spawn.
 //! Names, arguments and values are bytes, because neither protocol promises an encoding.
 
 use std::ffi::OsString;
@@ -10,6 +10,8 @@ use std::fmt;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+use crate::Namespace;
 
 /// What a rank, or a host on behalf of its ranks, asks of the launcher.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,7 +89,7 @@ pub enum Answer {
     Collective {
         /// The contributions of all hosts.
         all: Contribution,
-        /// A context id that no other collective of the launch has.
+        /// A context id that no other collective of the launch, or of its pool, has.
         context: u32,
     },
     /// The data that the fetched rank has committed.
@@ -131,8 +133,8 @@ pub struct SpawnProgram {
 /// One rank of a world, or all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Member {
-    /// The world's number.
-    pub world: u32,
+    /// The world, which may be another launch's.
+    pub namespace: Namespace,
     /// The rank, or `None` for all.
     pub rank: Option<u32>,
 }
@@ -181,9 +183,15 @@ impl Collective {
         matches!(self.operation, Operation::Barrier(_))
     }
 
-    /// Whether `rank` of `world` is a member.
-    pub fn includes(&self, world: u32, rank: u32) -> bool {
-        let is_listed = |rank| self.members.binary_search(&Member { world, rank }).is_ok();
+    /// Whether it has members in several launches.
+    pub fn spans_launches(&self) -> bool {
+        let launch = |member: &Member| member.namespace.launch;
+        self.members.first().map(launch) != self.members.last().map(launch)
+    }
+
+    /// Whether `rank` of the world `namespace` is a member.
+    pub fn includes(&self, namespace: Namespace, rank: u32) -> bool {
+        let is_listed = |rank| (self.members.binary_search(&Member { namespace, rank })).is_ok();
         is_listed(None) || is_listed(Some(rank))
     }
 }

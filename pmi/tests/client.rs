@@ -47,7 +47,7 @@ fn answer(request: &LauncherRequest) -> Answer {
                 key: b"ocean".into(),
                 value: Value::Text(b"a;b".into()),
                 owner: Member {
-                    world: 0,
+                    namespace: Default::default(),
                     rank: Some(0),
                 },
             }])

@@ -173,7 +173,7 @@ fn ranks_get_the_keys_that_a_host_must_provide(mpi: Mpi) -> Option<()> {
         &format!("0 pmix.app.argv {program} first"),
         &format!("1 pmix.app.argv {program} spawn"),
         "1 pmix.apprank 0",
-        "child pmix.parent @1.1",
+        "child pmix.parent other.1",
         "child pmix.spawned true",
         "child pmix.lprocs 3 items",
     ] {

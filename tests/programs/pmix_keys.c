@@ -22,7 +22,7 @@ static void show(const pmix_proc_t *of, const char *key)
     else if (value->type == PMIX_BOOL)
         puts(value->data.flag ? "true" : "false");
     else if (value->type == PMIX_PROC)
-        printf("%s.%u\n", strchr(value->data.proc->nspace, '@'), value->data.proc->rank);
+        printf("%s.%u\n", strcmp(value->data.proc->nspace, self.nspace) ? "other" : "own", value->data.proc->rank);
     else if (value->type == PMIX_DATA_ARRAY)
         printf("%zu items\n", value->data.darray->size);
     else

@@ -237,7 +237,7 @@ pub(crate) fn describe(
 
 fn pmix_settings(job: &Job, placement: &Placement) -> Result<pmix::PmixSettings, Failure> {
     let secret =
-        pmix::Secret::generate().map_err(|error| Failure::system("make a secret", &error))?;
+        pmix::generate_secret().map_err(|error| Failure::system("make a secret", &error))?;
     let hosts = placement.hosts.iter().zip(placement.ranks_by_host());
     let slots = hosts.map(|(host, ranks)| host.slots.unwrap_or(1).max(ranks));
     let is_counted = !matches!(&placement.hosts[..], [host] if host.slots.is_none());

@@ -172,6 +172,16 @@ pub enum Notice {
     /// A [fault-tolerant](crate::Job::fault_tolerant) job goes on after this failure of ranks or
     /// of a host.
     Tolerated(Box<crate::Failure>),
+    /// A job outside a pool has looked up this name, which none of its ranks has published, and has
+    /// then failed or kept looking.
+    NameNotFound(String),
+    /// A rank of a job outside a pool has waited long in `MPI_Comm_accept`.
+    NobodyConnects {
+        /// The rank's world.
+        world: u32,
+        /// The rank.
+        rank: u32,
+    },
     /// The pool that the job was to join cannot be used, for this reason.
     NoPool(String),
     /// A pool has lost one of its hosts.
@@ -265,6 +275,15 @@ impl fmt::Display for Notice {
             Self::Tolerated(failure) => {
                 write!(f, "{failure}; the job goes on, as --with-ft allows")
             }
+            Self::NameNotFound(name) => write!(
+                f,
+                "no rank of this launch has published the name {name:?}; to share names between launches, start them in one rankrun --pool"
+            ),
+            Self::NobodyConnects { world, rank } => write!(
+                f,
+                "{} is still waiting in MPI_Comm_accept; another launch can connect only if both are started in one rankrun --pool",
+                super::outcome::name_ranks(*world, &[*rank])
+            ),
             Self::NoPool(why) => write!(
                 f,
                 "running outside the pool that {} names: {why}",

@@ -1,8 +1,8 @@
 //! A launch from its start to its outcome.
 //!
 //! Once `launch` has prepared the first world, [`control`] decides what every report means, while
-//! [`supervise`] moves the messages and [`delivery`] the output. [`dynamic`] answers what ranks ask
-//! for, and [`spawning`] prepares the worlds that they spawn. [`restart`] runs all that again
+//! [`supervise`] moves the messages and [`delivery`] the output. [`dynamic`] reads what ranks ask
+//! to spawn, and [`spawning`] prepares those worlds. [`restart`] runs all that again
 //! after a failure, on the same [`streams`]. [`handle`] is what the owner holds.
 
 pub(crate) mod control;

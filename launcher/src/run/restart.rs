@@ -130,7 +130,10 @@ pub(super) fn is_transient(launch: &Launch, failure: &Failure) -> bool {
         Failure::Ranks { hint, .. } => !matches!(hint, Some(FailureHint::Loader(_))),
         // `MPI_Abort(comm, 0)` asks for a success.
         Failure::Aborted { code, .. } => *code != 0,
-        Failure::HostLost { .. } | Failure::Unreachable { .. } | Failure::IdleTimeout(_) => true,
+        Failure::HostLost { .. }
+        | Failure::Unreachable { .. }
+        | Failure::IdleTimeout(_)
+        | Failure::PartnerFailed { .. } => true,
         Failure::Host { host_error, .. } => matches!(host_error, HostError::System { .. }),
         _ => launch.host_shutting_down(failure).is_some(),
     }

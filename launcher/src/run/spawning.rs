@@ -204,7 +204,7 @@ impl Spawns {
         job.placement(placement.clone());
         let parent = Parent {
             rank: Member {
-                world,
+                namespace: parent.spec.pmix.secret.namespace(world),
                 rank: Some(rank),
             },
             spec: parent.spec.clone(),

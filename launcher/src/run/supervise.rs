@@ -11,14 +11,15 @@ use tokio::sync::mpsc;
 
 use super::control::{Control, ControlAction, ControlRules, Recipient};
 use super::delivery::Delivery;
-use super::dynamic::RequestBroker;
+use super::dynamic::SpawnRequest;
+use super::dynamic::partners::PartnerWatch;
 use super::spawning::{SpawnProgress, Spawns};
 use super::startup::StartupTimer;
 use super::streams::{Streams, connect_stdin, open_delivery};
 use super::{ReadyWorld, restart};
 use crate::launch::inbox::{Progress, Wakeup};
 use crate::launch::{Launch, RankCommand};
-use crate::session::{FromSession, STOP_TIMEOUT};
+use crate::session::{FromSession, STOP_TIMEOUT, ToSession};
 use crate::stdio::feed::StdinReader;
 use crate::stdio::rewind::RewindableInput;
 use crate::{Event, Failure, Notice, Outcome};
@@ -44,7 +45,7 @@ struct Supervisor<'a> {
     control: Control,
     delivery: &'a mut Delivery,
     input: &'a mut Option<RewindableInput>,
-    broker: RequestBroker,
+    partners: PartnerWatch,
     spawns: Spawns,
     startup: StartupTimer,
     feed: Option<StdinReader>,
@@ -88,11 +89,11 @@ pub(super) async fn run(
             may_restart: launch.restart_count < job.restarts,
             ..AttemptEnd::default()
         },
+        partners: PartnerWatch::new(launch.session.pool_hosts.is_some()),
         launch,
         input: &mut streams.input,
         control,
         delivery,
-        broker: RequestBroker::default(),
         spawns: Spawns::new(placement.clone()),
         feed: None,
         stopping: None,
@@ -110,6 +111,11 @@ pub(super) async fn run(
     outcome.startup = supervisor.startup.times;
     for event in last_events {
         end.pass_on(supervisor.launch, event);
+    }
+    if let Some(Failure::Aborted { .. } | Failure::Ranks { .. }) = outcome.failures.first()
+        && let Some(notice) = (supervisor.partners).explain_failure(supervisor.launch.clock.now())
+    {
+        supervisor.launch.notify(notice);
     }
     end.may_restart &= !supervisor.delivery.has_dropped_output();
     Ok(AttemptEnd { outcome, ..end })
@@ -166,13 +172,10 @@ impl Supervisor<'_> {
                     ControlAction::Order { world, to, order } => self.send(world, to, order),
                     ControlAction::Event(event) => self.end.pass_on(self.launch, event),
                     ControlAction::RanksFailed(failed) => {
-                        self.broker.handle_failure(failed, self.control.worlds())
+                        self.launch.session.send(ToSession::RanksFailed(failed))
                     }
                     ControlAction::Stopped => self.stopping = None,
                 }
-            }
-            while let Some((world, to, order)) = self.broker.poll_order() {
-                self.launch.session.order(world, to, order);
             }
             if self.control.is_done() && self.delivery.is_idle() {
                 return;
@@ -188,7 +191,6 @@ impl Supervisor<'_> {
             let own = [
                 self.stopping.as_ref().map(|(_, due)| *due),
                 self.reader_watch.map(|(_, due)| due),
-                self.broker.deadline(),
             ];
             let deadline = own
                 .into_iter()
@@ -276,7 +278,6 @@ impl Supervisor<'_> {
     fn handle_time(&mut self) {
         let now = self.launch.clock.now();
         self.control.handle_time(now);
-        self.broker.handle_time(self.control.worlds(), now);
         self.stopping.take_if(|(_, due)| *due <= now);
         if let Some((before, _)) = self.reader_watch.take_if(|(_, due)| *due <= now) {
             let progress = self.delivery.progress();
@@ -347,6 +348,11 @@ impl Supervisor<'_> {
         let now = self.launch.clock.now();
         match message {
             FromSession::Report { world, report } => self.handle_report(world, report, now),
+            FromSession::Broker { world, notice } => {
+                if let Some(notice) = self.partners.handle(world, notice, &mut self.control, now) {
+                    self.launch.notify(notice);
+                }
+            }
             FromSession::HostIds(_) => self.spawns.handle_reach_answer(message),
             FromSession::QueryReply { .. } => self.spawns.handle_query_reply(&message),
             FromSession::Changed(host, state) => {
@@ -390,7 +396,7 @@ impl Supervisor<'_> {
             Report::StdinClosed(host) => drop(self.feed.take_if(|feed| !feed.handle_closed(host))),
             Report::Dynamic(host, request) => {
                 let worlds = self.control.worlds();
-                if let Some(spawn) = self.broker.handle(world, host, *request, worlds, now) {
+                if let Some(spawn) = SpawnRequest::from_report(world, host, *request) {
                     let result = self.spawns.begin(spawn, self.launch, worlds);
                     self.fail_if_spawn_failed(result);
                 }
@@ -398,8 +404,8 @@ impl Supervisor<'_> {
             Report::Started(..) => {
                 self.control.handle_report(world, report, now);
                 if let Some(requester) = self.spawns.handle_started(world) {
-                    self.broker
-                        .answer_spawn(requester, world, self.control.worlds());
+                    let name = self.control.worlds()[world].spec.world.name.clone();
+                    self.send(requester.world, None, requester.answer(world, name));
                 }
             }
             Report::RanksEnded | Report::Done => {
@@ -407,11 +413,9 @@ impl Supervisor<'_> {
                     self.delivery.handle_done(self.launch, world);
                 }
                 self.control.handle_report(world, report, now);
-                self.broker.handle_world_end(world, self.control.worlds());
                 self.delivery.close_finished(self.control.worlds());
             }
             report => self.control.handle_report(world, report, now),
         }
-        self.control.check_barriers(self.broker.barriers(), now);
     }
 }

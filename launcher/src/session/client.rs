@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use rankrun_tree::protocol::codec;
 use rankrun_tree::protocol::codec::{Frame, Message};
+use rankrun_tree::protocol::dynamic::FailedRanks;
 use rankrun_tree::protocol::staging::Piece;
 use rankrun_tree::protocol::{
     CallerContext, HostId, LinkFailure, Order, Query, QueryReply, Report,
@@ -19,6 +20,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinHandle;
 
 use super::STOP_TIMEOUT;
+use super::broker::BrokerNotice;
 use super::dispatcher::SessionCall;
 use super::pool_hosts::PoolHosts;
 use super::slots::{SlotAnswer, SlotRequest};
@@ -60,6 +62,8 @@ pub(crate) enum ToSession {
         to: Option<HostId>,
         order: Order,
     },
+    /// The launch goes on without these ranks, so the others must be told.
+    RanksFailed(FailedRanks),
     /// A question for `hosts`, which are sorted. Answered with [`FromSession::QueryReply`]. A
     /// launch must give each of its queries a new `id`. Disconnecting cancels those that are still
     /// open.
@@ -90,6 +94,8 @@ pub(crate) enum FromSession {
     Changed(HostId, HostState),
     /// A report from one of the launch's worlds.
     Report { world: u32, report: Report },
+    /// Why ranks of one of the launch's worlds may wait for ever.
+    Broker { world: u32, notice: BrokerNotice },
     /// A reply to the [`ToSession::Query`] with this `id`.
     QueryReply { id: u32, reply: QueryReply },
     /// The pool's owner wants the job to end on this signal.

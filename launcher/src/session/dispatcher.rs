@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use rankrun_process::clock::Clock;
 use rankrun_process::handoff::HandoffSender;
 use rankrun_tree::node::{Connector, Node};
 use rankrun_tree::protocol::{
@@ -14,6 +15,7 @@ use rankrun_tree::protocol::{
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
+use super::broker::{BrokerAction, RequestBroker};
 use super::host_table::HostTable;
 use super::launch_log::LaunchLog;
 use super::launch_table::LaunchTable;
@@ -62,6 +64,8 @@ pub(super) struct Dispatcher<C: Connector> {
     shared: Option<(Arc<PoolHosts>, UnboundedSender<Event>)>,
     slots: Slots,
     launches: LaunchTable,
+    broker: RequestBroker,
+    clock: Clock,
     /// `None` unless the session is a pool's.
     log: Option<Box<LaunchLog>>,
     /// Whether new launches are refused.
@@ -96,6 +100,8 @@ impl<C: Connector> Dispatcher<C> {
             shared: None,
             slots: Slots::default(),
             launches: LaunchTable::default(),
+            broker: RequestBroker::new(is_shared),
+            clock: Clock::default(),
             log: None,
             is_closed: false,
             terminated: None,
@@ -112,6 +118,9 @@ impl<C: Connector> Dispatcher<C> {
                     None => break None,
                 },
                 () = this.root.handle_next() => {}
+                () = this.clock.reach(this.broker.deadline()) => {
+                    this.broker.handle_time(this.clock.now());
+                }
             }
             this.exchange_with_root();
             while let Some((launch, answer)) = this.slots.poll_answer() {
@@ -130,11 +139,20 @@ impl<C: Connector> Dispatcher<C> {
         drop(waiter);
     }
 
-    /// Gives the root what the host table has decided, and handles what the root has to report.
+    /// Gives the root what the host table and the broker have decided, and handles what the root has
+    /// to report.
     fn exchange_with_root(&mut self) {
         loop {
             if let Some(down) = self.hosts.poll_down() {
                 self.root.handle_down(down);
+            } else if let Some(action) = self.broker.poll_action() {
+                match action {
+                    BrokerAction::Order(down) => self.root.handle_down(down),
+                    BrokerAction::Tell(WorldId { launch, world }, notice) => {
+                        self.launches
+                            .reply(launch, FromSession::Broker { world, notice });
+                    }
+                }
             } else if let Some(up) = self.root.poll_up() {
                 self.handle_up(up);
             } else {
@@ -251,9 +269,15 @@ impl<C: Connector> Dispatcher<C> {
             }
             ToSession::Narrow(_) if self.shared.is_some() => {}
             ToSession::Narrow(fan_out) => self.hosts.narrow(fan_out),
+            ToSession::RanksFailed(failed) => self.broker.handle_failure(failed),
             ToSession::Order { world, to, order } => {
+                let world_id = WorldId {
+                    launch: number,
+                    world,
+                };
                 match &order {
-                    Order::Start { .. } => {
+                    Order::Start { spec, .. } => {
+                        self.broker.handle_start(world_id, spec.clone());
                         launch.open_worlds.insert(world);
                         if let (Some(stdin), Some(handoff)) = (launch.stdin.take(), &self.handoff) {
                             // If this fails, the proxy misses the descriptor and says so.
@@ -263,10 +287,6 @@ impl<C: Connector> Dispatcher<C> {
                     Order::End(ending) => self.sweep |= !ending.spare_daemons,
                     _ => {}
                 }
-                let world_id = WorldId {
-                    launch: number,
-                    world,
-                };
                 self.root.handle_down(Down::Order {
                     world_id,
                     to,
@@ -332,6 +352,12 @@ impl<C: Connector> Dispatcher<C> {
     }
 
     fn handle_report(&mut self, world_id: WorldId, report: Report) {
+        let Some(report) = self
+            .broker
+            .handle_report(world_id, report, self.clock.now())
+        else {
+            return;
+        };
         let is_done = matches!(report, Report::Done);
         if let Some((worlds, _)) = &mut self.stopping
             && (is_done || matches!(report, Report::Stopped))

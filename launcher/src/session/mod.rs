@@ -5,9 +5,12 @@
 //! to the launch, or belong to a pool in this process or in another ([`socket`]). [`join()`] finds
 //! the right one for a job.
 //!
+//! Its [`broker`] answers what ranks ask of each other, within a launch and between launches.
+//!
 //! The session of a pool also has a fixed list of hosts ([`pool_hosts`]), whose [`slots`] it hands
 //! out to the launches.
 
+pub(crate) mod broker;
 pub(crate) mod client;
 pub(crate) mod dispatcher;
 mod host_table;
@@ -15,6 +18,7 @@ mod join;
 pub(crate) mod launch_log;
 mod launch_table;
 pub(crate) mod pool_hosts;
+pub(crate) mod run_index;
 pub(crate) mod slots;
 pub(crate) mod socket;
 #[cfg(test)]

@@ -155,7 +155,7 @@ impl PmixService {
         for (&world, registration) in &mut state.worlds {
             registration.register(world, &server);
         }
-        let (namespace, shm_path) = (secret.namespace(world), state.shm_path.clone());
+        let (namespace, shm_path) = (secret.namespace(world).name(), state.shm_path.clone());
         let task = tokio::spawn(run_server(
             Arc::downgrade(self),
             namespace,

@@ -22,13 +22,13 @@ use super::server::SERVER_NAME;
 use super::service;
 use super::service::PmixService;
 use super::{SERVER_GRACE, directories, locate, relay};
-use rankrun_pmi::{Answer, Collective, Member};
+use rankrun_pmi::{Answer, Collective, Member, Secret};
 use rankrun_process::cpu_count;
 use rankrun_process::describe;
 use rankrun_process::loopback::Loopback;
 use rankrun_tree::host_names::own_name;
 use rankrun_tree::protocol::dynamic::{DynamicReport, Entry, RankNotice};
-use rankrun_tree::protocol::pmix::{Layout, Secret};
+use rankrun_tree::protocol::pmix::Layout;
 use rankrun_tree::protocol::{FencePiece, Variables, WorldSpec};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -169,7 +169,10 @@ impl PmixWorld {
         };
         let address = format!("{SERVER_NAME}.0;tcp4://{}", listener.address());
         let contact = [
-            ("PMIX_NAMESPACE", &self.secret.namespace(self.number)[..]),
+            (
+                "PMIX_NAMESPACE",
+                &self.secret.namespace(self.number).name()[..],
+            ),
             ("PMIX_HOSTNAME", &own_name()),
             ("PMIX_SERVER_URI41", &address),
             ("PMIX_SERVER_URI4", &address),
@@ -245,7 +248,7 @@ impl PmixWorld {
     }
 
     fn handle_peer(&mut self, peer: io::Result<TcpStream>) -> Result<(), PmixError> {
-        let namespace = self.secret.namespace(self.number);
+        let namespace = self.secret.namespace(self.number).name();
         self.handshakes.spawn(relay::read_handshake(
             peer.map_err(PmixError::Accept)?,
             namespace,

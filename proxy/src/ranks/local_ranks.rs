@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use nix::unistd::Pid;
 use rankrun_pinning::BindRequest;
+use rankrun_pmi::Secret;
 use rankrun_tree::host_names;
 use rankrun_tree::protocol::{Host, HostId, Phase, WorldSpec};
 
@@ -23,6 +24,8 @@ pub(crate) struct RankProcess {
 /// The ranks on this host in rank order, so that a rank's index is its local rank.
 #[derive(Clone, Debug)]
 pub(crate) struct LocalRanks {
+    /// Identifies their launch.
+    pub(crate) launch: Secret,
     /// This host's index in [`WorldSpec::hosts`].
     pub(crate) host: usize,
     /// The ranks, by local rank.
@@ -45,7 +48,12 @@ impl LocalRanks {
             })
         });
         let ranks: Vec<_> = ranks.collect();
-        (!ranks.is_empty()).then_some(Self { host, ranks })
+        let launch = spec.pmix.secret;
+        (!ranks.is_empty()).then_some(Self {
+            launch,
+            host,
+            ranks,
+        })
     }
 
     /// How these ranks are to be bound: the world's request, narrowed to this host and its share.

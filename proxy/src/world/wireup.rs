@@ -171,13 +171,13 @@ impl<R: Ranks> World<R> {
                 tag,
                 chunk,
             } => {
-                let world = self.reporter.world_number();
+                let namespace = (self.local_ranks.launch).namespace(self.reporter.world_number());
                 let ranks = ranks.map_or(vec![None], |ranks| ranks.into_iter().map(Some).collect());
                 let collective = Collective {
                     operation: Operation::Barrier(tag),
                     members: ranks
                         .into_iter()
-                        .map(|rank| Member { world, rank })
+                        .map(|rank| Member { namespace, rank })
                         .collect(),
                 };
                 let entry = Entry {

@@ -3,6 +3,7 @@
 //! With `-launcher fork`, this machine stands for every host, and `%h` in a label tells which.
 
 mod access;
+mod connect;
 mod endings;
 mod launches;
 mod reports;

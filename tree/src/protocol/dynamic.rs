@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rankrun_pmi::{
-    Answer, Collective, Contribution, LauncherRequest, Member, Notification, RequestId,
+    Answer, Collective, Contribution, LauncherRequest, Member, Namespace, Notification, RequestId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ pub enum DynamicReport {
         /// The request.
         request: LauncherRequest,
         /// The worlds that it mentions and whose layouts this host lacks.
-        unknown_worlds: Vec<u32>,
+        unknown_worlds: Vec<Namespace>,
     },
     /// All of these hosts' members have entered a collective. Relays join the entries of their
     /// branches, so that the list of members goes up each link once.
@@ -34,6 +34,18 @@ pub enum DynamicReport {
 }
 
 impl DynamicReport {
+    /// Whether it is a rank's request for a new world.
+    pub fn is_spawn(&self) -> bool {
+        matches!(
+            self,
+            Self::Request {
+                rank: Some(_),
+                request: LauncherRequest::Spawn(_),
+                ..
+            }
+        )
+    }
+
     /// Whether it says that hosts have entered one of PMI's group barriers.
     pub fn is_group_barrier(&self) -> bool {
         matches!(self, Self::Entered(collective, _) if collective.is_group_barrier())
@@ -50,7 +62,7 @@ pub struct Entry {
     /// How long they wait for the other hosts.
     pub timeout: Option<Duration>,
     /// The members' worlds whose layouts this host lacks.
-    pub unknown_worlds: Vec<u32>,
+    pub unknown_worlds: Vec<Namespace>,
 }
 
 /// From the launcher to a host.
@@ -87,7 +99,7 @@ pub enum DynamicOrder {
 pub enum RankNotice {
     /// A rank on this host has raised an event, which libpmix has delivered there already.
     Raised(HostId, Notification),
-    /// Ranks have failed, and the launch goes on without them.
+    /// Ranks of this launch or of a connected one have failed, and this launch goes on without them.
     Failed(FailedRanks),
 }
 
@@ -95,7 +107,7 @@ pub enum RankNotice {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FailedRanks {
     /// Their world.
-    pub world: u32,
+    pub namespace: Namespace,
     /// The ranks.
     pub ranks: Vec<u32>,
     /// Whether a signal ended them.

@@ -1,13 +1,12 @@
 //! PMIx's view of a world: its namespace, and where its ranks run.
 //!
-//! Worlds go by their number within the launch. A namespace contains the launch's [`Secret`], so
-//! it is spelled out only in the PMIx server and in the ranks' environment.
+//! A namespace's name contains the launch's [`Secret`], so it is spelled out only in the PMIx server
+//! and in the ranks' environment.
 
 use std::ffi::{OsStr, OsString};
-use std::fmt;
 use std::ops::Range;
 
-use rankrun_pmi::Member;
+use rankrun_pmi::{Member, Namespace, Secret};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{ProgramSpec, Run, WorldSpec};
@@ -43,40 +42,11 @@ impl ProcessSet {
     }
 }
 
-/// Random bytes that make a launch's namespaces unguessable. libpmix admits any process of the
-/// same user that knows the namespace.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Secret([u8; 16]);
-
-impl Secret {
-    /// A new secret from the kernel's random numbers.
-    pub fn generate() -> std::io::Result<Self> {
-        let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes)?;
-        Ok(Self(bytes))
-    }
-
-    /// The namespace of a world. Open MPI 5 parses what follows the `@` as its local job id.
-    pub fn namespace(self, world: u32) -> String {
-        format!(
-            "{:032x}@{}",
-            u128::from_le_bytes(self.0),
-            u64::from(world) + 1
-        )
-    }
-
-    /// The world that `namespace` names, if it is one of this launch's.
-    pub fn world(self, namespace: &str) -> Option<u32> {
-        let number: u32 = namespace.rsplit_once('@')?.1.parse().ok()?;
-        let world = number.checked_sub(1)?;
-        (self.namespace(world) == namespace).then_some(world)
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret")
-    }
+/// A new secret from the kernel's random numbers.
+pub fn generate_secret() -> std::io::Result<Secret> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)?;
+    Ok(bytes.into())
 }
 
 impl ProgramSpec {
@@ -90,8 +60,8 @@ impl ProgramSpec {
 /// Where the ranks of one world run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
-    /// The world's number within the launch.
-    pub world: u32,
+    /// The world.
+    pub namespace: Namespace,
     /// The host names that `runs` index.
     pub hosts: Vec<String>,
     /// The ranks in order, grouped by host and program.
@@ -106,7 +76,7 @@ impl Layout {
     /// The layout of `spec`, which is world number `world` of its launch.
     pub fn new(world: u32, spec: &WorldSpec) -> Self {
         Self {
-            world,
+            namespace: spec.pmix.secret.namespace(world),
             hosts: spec.hosts.iter().map(|(_, name)| name.clone()).collect(),
             runs: spec.runs.clone(),
             universe_size: spec.world.universe_size.or(spec.pmix.slots),

@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
-use rankrun_pmi::{Collective, Member};
+use rankrun_pmi::{Collective, Member, Namespace};
 
 use super::Branch;
 use crate::protocol::dynamic::Entry;
@@ -22,8 +22,8 @@ const MAX_JOINED: usize = 4 << 20;
 
 #[derive(Default)]
 pub(super) struct Joiner {
-    /// The world's number and description. `None` if entries are passed on as they come.
-    world: Option<(u32, Arc<WorldSpec>)>,
+    /// The world and its description. `None` if entries are passed on as they come.
+    world: Option<(Namespace, Arc<WorldSpec>)>,
     open: HashMap<Collective, OpenCollective>,
 }
 
@@ -37,7 +37,7 @@ struct OpenCollective {
 impl Joiner {
     pub(super) fn new(world: u32, spec: Arc<WorldSpec>) -> Self {
         Self {
-            world: Some((world, spec)),
+            world: Some((spec.pmix.secret.namespace(world), spec)),
             open: HashMap::new(),
         }
     }
@@ -56,9 +56,9 @@ impl Joiner {
             true => self.stop(),
             false => Vec::new(),
         };
-        // A host enters through the first of the members' worlds that it has. So only of the very
-        // first world is it known here that all its members' hosts will.
-        let first_world = collective.members.first().map(|member| member.world);
+        // A launch's server enters through the first of the members' worlds that it has.
+        // So only of the very first world is it known here that all its members' hosts will.
+        let first_world = collective.members.first().map(|member| member.namespace);
         let Some((world, spec)) =
             (self.world.as_ref()).filter(|(world, _)| first_world == Some(*world))
         else {
@@ -101,14 +101,22 @@ impl Joiner {
     }
 }
 
-/// The hosts of those of the sorted `members` that belong to `world`, with repeats.
-fn hosts_of(members: &[Member], world: u32, spec: &WorldSpec) -> impl Iterator<Item = HostId> {
-    let is_whole = members.first() == Some(&Member { world, rank: None });
+/// The hosts of those of the sorted `members` that belong to `namespace`, with repeats.
+fn hosts_of(
+    members: &[Member],
+    namespace: Namespace,
+    spec: &WorldSpec,
+) -> impl Iterator<Item = HostId> {
+    let is_whole = members.first()
+        == Some(&Member {
+            namespace,
+            rank: None,
+        });
     let before = move |rank| {
         members.partition_point(|&member| {
             member
                 < Member {
-                    world,
+                    namespace,
                     rank: Some(rank),
                 }
         })

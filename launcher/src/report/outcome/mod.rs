@@ -122,6 +122,12 @@ pub enum Failure {
         /// A rank that uses PMIx.
         pmix: u32,
     },
+    /// Ranks of another launch of the pool ended without `MPI_Finalize` while they were connected
+    /// to this job's.
+    PartnerFailed {
+        /// The program and arguments of those ranks.
+        command: String,
+    },
     /// A signal asked the job to end.
     Signalled {
         /// The signal's number.
@@ -176,7 +182,7 @@ impl Failure {
             Self::Aborted { code: 0, .. } => 0,
             Self::Aborted { code, .. } => (*code as u8).max(1),
             Self::Signalled { signal, .. } => killed_by(*signal),
-            Self::MixedLibraries { .. } => 1,
+            Self::MixedLibraries { .. } | Self::PartnerFailed { .. } => 1,
             Self::TimeLimit(_) | Self::IdleTimeout(_) => 124,
             Self::Cancelled => killed_by(libc::SIGKILL),
             Self::BrokenPipe(_) => killed_by(libc::SIGPIPE),

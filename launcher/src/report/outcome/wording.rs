@@ -140,6 +140,10 @@ impl Display for Failure {
                 f,
                 "rank {pmix} has loaded Open MPI and rank {pmi} a library of MPICH's family; all ranks need the same MPI"
             ),
+            Self::PartnerFailed { command } => write!(
+                f,
+                "the connected launch of {command:?} has lost ranks before MPI_Finalize; ending the job"
+            ),
             Self::Cancelled => f.write_str("the job was cancelled"),
             Self::BrokenPipe(stream) => {
                 write!(f, "the reader of the job's {} has gone", stream.name())

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use rankrun_pmi::Collective;
 use rankrun_process::Status;
 use rankrun_tree::protocol::{Ending, HostId, Order, RankEnd, WaitFor};
 
@@ -117,17 +116,9 @@ impl Control {
         }
     }
 
-    /// Ends the launch if ranks wait in one of these PMI `barriers` for a rank that has exited.
-    pub(crate) fn check_barriers<'a>(
-        &mut self,
-        mut barriers: impl Iterator<Item = &'a Collective>,
-        now: Duration,
-    ) {
-        let missed = barriers.find_map(|barrier| {
-            self.exits
-                .iter()
-                .find(|exit| barrier.includes(exit.world, exit.rank))
-        });
+    /// Ends the launch because ranks wait in a PMI group barrier for this rank, which has exited.
+    pub(crate) fn fail_for_missed_barrier(&mut self, world: u32, rank: u32, now: Duration) {
+        let missed = (self.exits.iter()).find(|exit| (exit.world, exit.rank) == (world, rank));
         self.fail_for_missing_rank(missed.cloned(), now);
     }
 

@@ -47,9 +47,10 @@ impl Control {
             exit.phase == Phase::Initialized && is_tolerant(&self.worlds[exit.world]);
         if is_tolerated {
             self.report_tolerated(exit.failure(false));
+            let secret = self.worlds[exit.world].spec.pmix.secret;
             self.actions
                 .push_back(ControlAction::RanksFailed(FailedRanks {
-                    world: exit.world,
+                    namespace: secret.namespace(exit.world),
                     ranks: vec![exit.rank],
                     by_signal: matches!(exit.status, Status::Killed { .. }),
                 }));
@@ -79,11 +80,14 @@ impl Control {
             self.stop_timing_host(world, host, now);
             let exits = self.exits.iter().filter(|exit| exit.world == world);
             let ended: HashSet<_> = exits.map(|exit| exit.rank).collect();
-            let state = &self.worlds[world];
-            let ranks = (0..state.spec.world.size)
-                .filter(|&rank| state.host_of(rank) == Some(host) && !ended.contains(&rank));
+            let spec = &self.worlds[world].spec;
+            let runs = spec.numbered_runs();
+            let ranks = runs
+                .filter(|(_, run)| spec.hosts[run.host as usize].0 == host)
+                .flat_map(|(first, run)| first..first + run.count)
+                .filter(|rank| !ended.contains(rank));
             let failed = FailedRanks {
-                world,
+                namespace: spec.pmix.secret.namespace(world),
                 ranks: ranks.collect(),
                 by_signal: false,
             };

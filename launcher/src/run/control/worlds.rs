@@ -3,19 +3,19 @@
 //! A world's number is its index, and no world is ever removed. [`Control`](super::Control) owns
 //! the table and alone changes it. The rest of the launch reads it.
 
-use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::ops::{Index, IndexMut};
 use std::path::Path;
 use std::sync::Arc;
 
-use rankrun_tree::protocol::{HostId, Run, WorldSpec};
+use rankrun_tree::protocol::{HostId, WorldSpec};
 
 use super::bindings::Bindings;
 use super::watch::WorldWatch;
 use super::wireup::Wireup;
 use crate::Event;
+use crate::session::run_index::RunIndex;
 
 /// Every world that a launch has started, by number.
 #[derive(Default)]
@@ -25,8 +25,7 @@ pub(crate) struct Worlds(Vec<WorldState>);
 pub(crate) struct WorldState {
     pub(crate) spec: Arc<WorldSpec>,
     pub(super) host_names: HashMap<HostId, Arc<str>>,
-    /// The first rank of each of the spec's runs, computed at the first [`Self::run_of`].
-    run_starts: OnceCell<Vec<u32>>,
+    runs: RunIndex,
     pub(super) has_ranks: bool,
     /// Whether every host has ended the world's processes and sent all their output.
     pub(crate) is_done: bool,
@@ -43,7 +42,7 @@ impl Worlds {
         let names = spec.hosts.iter();
         self.0.push(WorldState {
             host_names: names.map(|(id, name)| (*id, name[..].into())).collect(),
-            run_starts: OnceCell::new(),
+            runs: RunIndex::default(),
             has_ranks: true,
             is_done: false,
             is_stopping: false,
@@ -122,11 +121,6 @@ impl IndexMut<u32> for Worlds {
 }
 
 impl WorldState {
-    /// The host of `rank`, or `None` if the world has no such rank.
-    pub(crate) fn host_of(&self, rank: u32) -> Option<HostId> {
-        Some(self.spec.hosts.get(self.run_of(rank)?.host as usize)?.0)
-    }
-
     /// An event for each rank in a host's `Report::Started`. `world` is this world's number.
     pub(super) fn start_events(
         &self,
@@ -138,7 +132,8 @@ impl WorldState {
         let host = self.host_name(host);
         let files: Vec<Arc<Path>> = files.iter().map(|file| Path::new(file).into()).collect();
         ranks.into_iter().map(move |(rank, pid)| {
-            let file = (self.run_of(rank)).and_then(|run| files.get(run.program as usize));
+            let file = (self.runs.run_of(&self.spec, rank))
+                .and_then(|run| files.get(run.program as usize));
             Event::Started {
                 world,
                 rank,
@@ -147,15 +142,6 @@ impl WorldState {
                 executable: file.map_or_else(|| Path::new("").into(), Arc::clone),
             }
         })
-    }
-
-    fn run_of(&self, rank: u32) -> Option<&Run> {
-        let spec = &self.spec;
-        let starts = || spec.numbered_runs().map(|(first, _)| first).collect();
-        let starts = self.run_starts.get_or_init(starts);
-        let run = starts.partition_point(|&first| first <= rank);
-        let run = spec.runs.get(run.checked_sub(1)?)?;
-        (rank < spec.world.size).then_some(run)
     }
 
     pub(super) fn host_name(&self, host: HostId) -> Arc<str> {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rankrun_pmi::{
-    Answer, Contribution, Info, LauncherRequest, Member, Published, Spawn, SpawnProgram, Value,
+    Answer, Contribution, Info, LauncherRequest, Member, Namespace, Published, Secret, Spawn,
+    SpawnProgram, Value,
 };
 
 use super::binding::abi::*;
@@ -12,7 +13,6 @@ use super::binding::{CallResults, ProcName, SpawnApp};
 use super::binding::{scalar_value, unsigned};
 use crate::pmix::split_assignment;
 use rankrun_tree::protocol::Variables;
-use rankrun_tree::protocol::pmix::Secret;
 
 /// PMIx's keys for a spawn, and the `MPI_Info` keys that they came from.
 pub(super) const SPAWN_KEYS: [(&str, &str); 7] = [
@@ -33,16 +33,16 @@ const PARENT_ONLY_VARIABLES: [&str; 3] = [
     "OMPI_MCA_btl_vader_backing_directory",
 ];
 
-pub(super) fn member(secret: Secret, (namespace, rank): &ProcName) -> Result<Member, PmixStatus> {
+pub(super) fn member((namespace, rank): &ProcName) -> Result<Member, PmixStatus> {
     Ok(Member {
-        world: secret.world(namespace).ok_or(PMIX_ERR_NOT_FOUND)?,
+        namespace: Namespace::parse(namespace).ok_or(PMIX_ERR_NOT_FOUND)?,
         rank: Some(*rank).filter(|&rank| rank != PMIX_RANK_WILDCARD),
     })
 }
 
-pub(super) fn name(secret: Secret, member: Member) -> ProcName {
+pub(super) fn name(member: Member) -> ProcName {
     let rank = member.rank.unwrap_or(PMIX_RANK_WILDCARD);
-    (secret.namespace(member.world), rank)
+    (member.namespace.name(), rank)
 }
 
 pub(super) fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
@@ -153,9 +153,9 @@ pub(super) fn results(
         Answer::TimedOut => return (PMIX_ERR_TIMEOUT, results),
         Answer::Done | Answer::Worlds(_) => {}
         Answer::Data(data) => results.data = data.into(),
-        Answer::Spawned { world, .. } => results.namespace = secret.namespace(world),
+        Answer::Spawned { world, .. } => results.namespace = secret.namespace(world).name(),
         Answer::Found(entries) => {
-            let found = |entry: Published| (name(secret, entry.owner), entry.key, entry.value);
+            let found = |entry: Published| (name(entry.owner), entry.key, entry.value);
             results.found = entries.into_iter().map(found).collect();
         }
         Answer::Collective { all, .. } if members.is_empty() => results.data = all.blobs.concat(),

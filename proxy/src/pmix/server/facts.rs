@@ -116,9 +116,9 @@ pub(super) fn world(
     hostname: &str,
     local: Option<LocalWorld<'_>>,
 ) -> (Vec<Info>, Vec<u32>) {
-    let secret = settings.secret;
-    let namespace = &secret.namespace(layout.world);
-    let parent = layout.parent.map(|parent| calls::name(secret, parent));
+    let namespace = &layout.namespace.name();
+    let has_process_sets = layout.namespace == settings.secret.namespace(0);
+    let parent = layout.parent.map(calls::name);
     let parent = parent.map(|(name, rank)| (PMIX_PARENT_ID.into(), Value::Process(name, rank)));
     let spawned = (
         PMIX_SPAWNED.into(),
@@ -202,7 +202,7 @@ pub(super) fn world(
             number(PMIX_APPLDR, PMIX_PROC_RANK, first),
         ];
         let mut sets = settings.process_sets.iter();
-        let set = sets.find(|set| layout.world == 0 && set.includes(first));
+        let set = sets.find(|set| has_process_sets && set.includes(first));
         program.extend(set.map(|set| text(PMIX_PSET_NAME, &set.name)));
         if let Some(Application { command, directory }) = local
             .as_ref()
@@ -240,7 +240,8 @@ pub(super) fn world(
 }
 
 /// libpmix and the ranks recognise their own host by name, so that one must go by its real name,
-/// whatever the user called it, and no other may look like it.
+/// whatever the user called it, and no other may look like it. Another launch's ranks on this host
+/// count as remote: they have a server of their own, and share no memory with this one's.
 fn node_name(listed: &str, is_here: bool, hostname: &str) -> String {
     if is_here {
         hostname.into()

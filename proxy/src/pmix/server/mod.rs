@@ -32,12 +32,12 @@ use binding::abi::{
 use binding::{Library, Upcall};
 use error::{LoadError, ServerError};
 pub(super) use facts::SERVER_NAME;
-use rankrun_pmi::Value;
+use rankrun_pmi::{Namespace, Secret, Value};
 use rankrun_tree::link::Link;
 use rankrun_tree::protocol::codec;
 use rankrun_tree::protocol::codec::Frame;
 use rankrun_tree::protocol::dynamic::{DynamicReport, RankNotice};
-use rankrun_tree::protocol::pmix::{Layout, PmixSettings, Secret};
+use rankrun_tree::protocol::pmix::{Layout, PmixSettings};
 use requests::PendingCall;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -155,8 +155,8 @@ struct PmixServer<'a> {
     proxy: &'a UnboundedSender<Frame>,
     /// The worlds with ranks here, and those ranks, sorted.
     local_worlds: BTreeMap<u32, Vec<u32>>,
-    /// All worlds that libpmix has been told of.
-    known_worlds: BTreeSet<u32>,
+    /// All worlds that libpmix has been told of, other launches' too.
+    known_worlds: BTreeSet<Namespace>,
     node_ranks: u32,
     pending: HashMap<u64, PendingCall>,
     next_id: u64,
@@ -172,8 +172,8 @@ impl PmixServer<'_> {
             ToServer::Close(world) => self.close(world),
             ToServer::Answer(id, answer, layouts) => {
                 for layout in &layouts {
-                    if self.known_worlds.insert(layout.world) {
-                        let namespace = self.secret.namespace(layout.world);
+                    if self.known_worlds.insert(layout.namespace) {
+                        let namespace = layout.namespace.name();
                         let (facts, _) = facts::world(layout, &self.launch, &self.hostname, None);
                         self.library.register(&namespace, &[], &facts)?;
                     }
@@ -186,7 +186,7 @@ impl PmixServer<'_> {
                 }
             }
             ToServer::Fetch(ticket, member) => {
-                let (namespace, rank) = calls::name(self.secret, member);
+                let (namespace, rank) = calls::name(member);
                 self.library.fetch(&namespace, rank, ticket)?;
             }
         }
@@ -196,7 +196,7 @@ impl PmixServer<'_> {
     fn notify(&self, event: RankNotice) -> Result<(), ServerError> {
         match event {
             RankNotice::Raised(_, event) => {
-                let source = calls::name(self.secret, event.source);
+                let source = calls::name(event.source);
                 (self.library).notify(event.code, &source, event.range, &event.infos)
             }
             RankNotice::Failed(failed) => {
@@ -206,7 +206,7 @@ impl PmixServer<'_> {
                 };
                 // Open MPI reads only one rank from an event.
                 failed.ranks.into_iter().try_for_each(|rank| {
-                    let rank = Value::Process(self.secret.namespace(failed.world), rank);
+                    let rank = Value::Process(failed.namespace.name(), rank);
                     let infos = [(PMIX_EVENT_AFFECTED_PROC.into(), rank)];
                     (self.library).notify(code, &(SERVER_NAME.into(), 0), PMIX_RANGE_LOCAL, &infos)
                 })
@@ -220,12 +220,12 @@ impl PmixServer<'_> {
         local_layout: &LocalLayout,
         applications: &[Application],
     ) -> Result<(), ServerError> {
-        let namespace = self.secret.namespace(layout.world);
-        let directory = self.directory.join(layout.world.to_string());
+        let (namespace, world) = (layout.namespace.name(), layout.namespace.world);
+        let directory = self.directory.join(world.to_string());
         make_private(&directory)?;
         make_private(&directory.join("job"))?;
         let neighbours = self.local_worlds.iter().flat_map(|(&world, ranks)| {
-            let namespace = self.secret.namespace(world);
+            let namespace = self.secret.namespace(world).name();
             ranks.iter().map(move |&rank| (namespace.clone(), rank))
         });
         let local = facts::LocalWorld {
@@ -241,25 +241,21 @@ impl PmixServer<'_> {
             make_private(&facts::rank_directory(&directory, rank))?;
         }
         self.library.register(&namespace, &ranks, &facts)?;
-        for set in self
-            .launch
-            .process_sets
-            .iter()
-            .filter(|_| layout.world == 0)
-        {
+        for set in self.launch.process_sets.iter().filter(|_| world == 0) {
             (self.library).define_process_set(&set.name, &queries::members(set, self.secret))?;
         }
         self.node_ranks = self.node_ranks.wrapping_add(ranks.len() as u32);
-        self.known_worlds.insert(layout.world);
-        self.local_worlds.insert(layout.world, ranks);
-        self.send_event(layout.world, ServerEvent::Opened);
+        self.known_worlds.insert(layout.namespace);
+        self.local_worlds.insert(world, ranks);
+        self.send_event(world, ServerEvent::Opened);
         Ok(())
     }
 
     fn close(&mut self, world: u32) {
         self.local_worlds.remove(&world);
-        self.known_worlds.remove(&world);
-        self.library.deregister(&self.secret.namespace(world));
+        let namespace = self.secret.namespace(world);
+        self.known_worlds.remove(&namespace);
+        self.library.deregister(&namespace.name());
         let _ = std::fs::remove_dir_all(self.directory.join(world.to_string()));
         self.send_event(world, ServerEvent::Closed);
 
@@ -274,7 +270,7 @@ impl PmixServer<'_> {
     fn handle_upcall(&mut self, upcall: Upcall) {
         match upcall {
             Upcall::Connected(client) => {
-                if let Some(world) = self.secret.world(&client.0) {
+                if let Some(Namespace { world, .. }) = Namespace::parse(&client.0) {
                     self.send_event(world, ServerEvent::Init { rank: client.1 });
                 }
             }

@@ -1,7 +1,7 @@
 //! Answers `PMIx_Query_info`: the launch's process sets and worlds, and what a spawn may ask for.
 
-use rankrun_pmi::{Info, RunningWorld, Value};
-use rankrun_tree::protocol::pmix::{PmixSettings, ProcessSet, Secret};
+use rankrun_pmi::{Info, RunningWorld, Secret, Value};
+use rankrun_tree::protocol::pmix::{PmixSettings, ProcessSet};
 
 use super::binding::abi::*;
 use super::binding::{CallResults, ProcName, QueryKey, scalar_value};
@@ -43,7 +43,7 @@ pub(super) fn answer(
 
 fn answer_key(query: &QueryKey, settings: &PmixSettings, worlds: &[RunningWorld]) -> Option<Info> {
     let (key, sets) = (&*query.key, &settings.process_sets);
-    let namespace = |world: &RunningWorld| settings.secret.namespace(world.world);
+    let namespace = |world: &RunningWorld| settings.secret.namespace(world.world).name();
     let is_named = |qualifier, name: &str| {
         find(&query.qualifiers, qualifier).map(|value| *value == Value::Text(name.into()))
     };
@@ -83,7 +83,7 @@ fn answer_key(query: &QueryKey, settings: &PmixSettings, worlds: &[RunningWorld]
 }
 
 pub(super) fn members(set: &ProcessSet, secret: Secret) -> Vec<ProcName> {
-    let namespace = secret.namespace(0);
+    let namespace = secret.namespace(0).name();
     let ranks = set.ranks.iter().cloned().flatten();
     ranks.map(|rank| (namespace.clone(), rank)).collect()
 }

@@ -1,10 +1,14 @@
 //! Takes each call for which a client waits to whoever can answer it, and completes it afterwards.
 
 use bytes::Bytes;
-use rankrun_pmi::{Answer, Collective, Info, LauncherRequest, Member, Notification, Operation};
+use rankrun_pmi::{
+    Answer, Collective, Info, LauncherRequest, Member, Namespace, Notification, Operation,
+};
 use rankrun_tree::protocol::dynamic::{DynamicReport, Entry, RequestTag};
 
-use super::binding::abi::{PMIX_ERR_BAD_PARAM, PMIX_RANGE_NAMESPACE, PmixStatus};
+use super::binding::abi::{
+    PMIX_ERR_BAD_PARAM, PMIX_ERR_NOT_FOUND, PMIX_RANGE_NAMESPACE, PmixStatus,
+};
 use super::binding::{Call, CallResults, Completion, ProcName};
 use super::{PmixServer, calls, queries};
 use crate::pmix::channel::ServerEvent;
@@ -64,16 +68,23 @@ impl PmixServer<'_> {
 
     /// Translates a call into an event, and picks the local world that gets it.
     fn translate(&self, id: u64, call: Call) -> Result<(u32, ServerEvent), PmixStatus> {
-        let member = |name: &ProcName| calls::member(self.secret, name);
-        let this_host = self
-            .oldest_world()
-            .map(|world| Member { world, rank: None });
+        // Only the target of a fetch and the members of a collective may be another launch's.
+        let member = |name: &ProcName| {
+            let member = calls::member(name)?;
+            (member.namespace.launch == self.secret)
+                .then_some(member)
+                .ok_or(PMIX_ERR_NOT_FOUND)
+        };
+        let this_host = self.oldest_world().map(|world| Member {
+            namespace: self.secret.namespace(world),
+            rank: None,
+        });
         let this_host = this_host.ok_or(PMIX_ERR_BAD_PARAM);
         let mut unknown_worlds = Vec::new();
         let (sender, request) = match call {
             Call::Finalize(client) => {
                 return Ok((
-                    member(&client)?.world,
+                    member(&client)?.namespace.world,
                     ServerEvent::Finalize { id, rank: client.1 },
                 ));
             }
@@ -84,7 +95,7 @@ impl PmixServer<'_> {
                 let message = message.and_then(|text| rankrun_pmi::printable(&text));
                 let rank = client.1;
                 return Ok((
-                    member(&client)?.world,
+                    member(&client)?.namespace.world,
                     ServerEvent::Abort {
                         rank,
                         code,
@@ -95,18 +106,21 @@ impl PmixServer<'_> {
             Call::Log(client, entries) => {
                 let (rank, text) = (client.1, calls::message(entries)?);
                 return Ok((
-                    member(&client)?.world,
+                    member(&client)?.namespace.world,
                     ServerEvent::Message { id, rank, text },
                 ));
             }
             Call::Collective(operation, names, infos, data) => {
-                let mut members = names.iter().map(member).collect::<Result<Vec<_>, _>>()?;
+                let mut members = names
+                    .iter()
+                    .map(calls::member)
+                    .collect::<Result<Vec<_>, _>>()?;
                 members.sort_unstable();
                 members.dedup();
                 return self.enter(id, Collective { operation, members }, infos, data);
             }
             Call::Fetch(target) => {
-                let target = member(&target)?;
+                let target = calls::member(&target)?;
                 unknown_worlds = self.unknown_worlds(&[target]);
                 (this_host?, LauncherRequest::Fetch(target))
             }
@@ -137,7 +151,7 @@ impl PmixServer<'_> {
             request,
             unknown_worlds,
         };
-        Ok((sender.world, ServerEvent::Launcher(upward)))
+        Ok((sender.namespace.world, ServerEvent::Launcher(upward)))
     }
 
     fn enter(
@@ -149,18 +163,25 @@ impl PmixServer<'_> {
     ) -> Result<(u32, ServerEvent), PmixStatus> {
         let timeout = calls::timeout(&infos);
         // The tree's own fence streams its data, but cannot end without every host.
-        if let (Operation::Fence, &[Member { world, rank: None }]) =
-            (&collective.operation, &collective.members[..])
+        if let (
+            Operation::Fence,
+            &[
+                Member {
+                    namespace,
+                    rank: None,
+                },
+            ],
+        ) = (&collective.operation, &collective.members[..])
             && timeout.is_none()
             && !self.launch.is_fault_tolerant
         {
-            return Ok((world, ServerEvent::Fence { id, data }));
+            return Ok((namespace.world, ServerEvent::Fence { id, data }));
         }
         let local = collective
             .members
             .iter()
             .find(|member| self.is_local(member));
-        let world = local.ok_or(PMIX_ERR_BAD_PARAM)?.world;
+        let world = local.ok_or(PMIX_ERR_BAD_PARAM)?.namespace.world;
         let entry = Entry {
             tag: RequestTag::pmix(id),
             contribution: calls::contribution(infos, data),
@@ -171,15 +192,19 @@ impl PmixServer<'_> {
     }
 
     /// The worlds of the sorted `members` that libpmix has not been told of.
-    fn unknown_worlds(&self, members: &[Member]) -> Vec<u32> {
-        let mut worlds: Vec<_> = members.iter().map(|member| member.world).collect();
+    fn unknown_worlds(&self, members: &[Member]) -> Vec<Namespace> {
+        let mut worlds: Vec<_> = members.iter().map(|member| member.namespace).collect();
         worlds.dedup();
         worlds.retain(|world| !self.known_worlds.contains(world));
         worlds
     }
 
     fn is_local(&self, member: &Member) -> bool {
-        let ranks = self.local_worlds.get(&member.world);
+        let Namespace { launch, world } = member.namespace;
+        let ranks = self
+            .local_worlds
+            .get(&world)
+            .filter(|_| launch == self.secret);
         ranks.is_some_and(|ranks| {
             member
                 .rank

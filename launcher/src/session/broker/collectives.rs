@@ -1,16 +1,16 @@
 //! Collectives among any ranks of any worlds: PMIx's, and PMI's group barriers.
 //!
-//! Each host sends one entry for all its members. A host may enter the same collective again
-//! before another has entered at all, so rounds queue up and complete in order.
+//! Each launch's server on a host sends one entry for all its members. It may enter the same
+//! collective again before another has entered at all, so rounds queue up and complete in order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use rankrun_pmi::{Answer, Collective, Contribution, Member};
-use rankrun_tree::protocol::HostId;
+use rankrun_pmi::{Answer, Collective, Contribution, Member, Namespace};
 use rankrun_tree::protocol::codec::MAX_FRAME;
 
 use super::Requester;
+use super::worlds::Server;
 
 /// The most data in one round. The result travels as one message.
 const MAX_BYTES: usize = MAX_FRAME / 2;
@@ -26,13 +26,13 @@ pub(super) struct Collectives {
 
 #[derive(Debug)]
 struct OpenCollective {
-    /// The hosts that have a member which has not failed.
-    hosts: BTreeSet<HostId>,
-    /// The hosts that have entered, each with at least one round.
-    entered: BTreeMap<HostId, VecDeque<Participant>>,
+    /// The servers that have a member which has not failed.
+    servers: BTreeSet<Server>,
+    /// The servers that have entered, each with at least one round.
+    entered: BTreeMap<Server, VecDeque<Participant>>,
 }
 
-/// One host in one round.
+/// One server in one round.
 #[derive(Debug)]
 pub(super) struct Participant {
     pub(super) requester: Requester,
@@ -41,16 +41,16 @@ pub(super) struct Participant {
 }
 
 impl Collectives {
-    /// Returns the answers that are due now. `hosts` finds where the members run.
+    /// Returns the answers that are due now. `servers` finds where the members run.
     pub(super) fn enter(
         &mut self,
         collective: Collective,
         participants: Vec<Participant>,
-        hosts: impl FnOnce(&[Member]) -> Option<BTreeSet<HostId>>,
+        servers: impl FnOnce(&[Member]) -> Option<BTreeSet<Server>>,
     ) -> Results {
         let fresh = || {
             Some(OpenCollective {
-                hosts: hosts(&collective.members)?,
+                servers: servers(&collective.members)?,
                 entered: BTreeMap::new(),
             })
         };
@@ -59,9 +59,12 @@ impl Collectives {
         };
         let mut results = Results::new();
         for participant in participants {
-            let host = participant.requester.host;
-            if open.hosts.contains(&host) {
-                open.entered.entry(host).or_default().push_back(participant);
+            let server = participant.requester.server();
+            if open.servers.contains(&server) {
+                open.entered
+                    .entry(server)
+                    .or_default()
+                    .push_back(participant);
             } else {
                 let refusal = Answer::Failed("no member runs on this host".into());
                 results.push((vec![participant.requester], refusal));
@@ -71,10 +74,10 @@ impl Collectives {
         results
     }
 
-    /// Completes the rounds that all hosts have entered, and keeps the collective if any is left.
+    /// Completes the rounds that all servers have entered, and keeps the collective if any is left.
     fn finish_rounds(&mut self, collective: Collective, mut open: OpenCollective) -> Results {
         let mut results = Results::new();
-        while !open.entered.is_empty() && open.entered.len() == open.hosts.len() {
+        while !open.entered.is_empty() && open.entered.len() == open.servers.len() {
             let (mut round, mut all) = (open.take_round(), Contribution::default());
             for Participant { contribution, .. } in &mut round {
                 all.blobs.append(&mut contribution.blobs);
@@ -98,17 +101,17 @@ impl Collectives {
         results
     }
 
-    /// Ranks have failed, so the collectives stop waiting for hosts that have no member left.
+    /// Ranks have failed, so the collectives stop waiting for servers that have no member left.
     pub(super) fn handle_failure(
         &mut self,
-        hosts: impl Fn(&[Member]) -> Option<BTreeSet<HostId>>,
+        servers: impl Fn(&[Member]) -> Option<BTreeSet<Server>>,
     ) -> Results {
         let mut results = Results::new();
         for (collective, mut open) in std::mem::take(&mut self.open) {
-            open.hosts = hosts(&collective.members).unwrap_or_default();
+            open.servers = servers(&collective.members).unwrap_or_default();
             let mut gone = Vec::new();
-            open.entered.retain(|host, rounds| {
-                let is_left = open.hosts.contains(host);
+            open.entered.retain(|server, rounds| {
+                let is_left = open.servers.contains(server);
                 if !is_left {
                     gone.extend(rounds.drain(..));
                 }
@@ -127,7 +130,7 @@ impl Collectives {
             .min()
     }
 
-    /// Ends the rounds in which some host's time is up, and returns all who waited in them.
+    /// Ends the rounds in which some server's time is up, and returns all who waited in them.
     pub(super) fn expire(&mut self, now: Duration) -> Vec<Requester> {
         let mut expired = Vec::new();
         self.open.retain(|_, open| {
@@ -140,12 +143,12 @@ impl Collectives {
     }
 
     /// Drops the collectives that have a member in `world`, and returns who waited in them.
-    pub(super) fn abandon(&mut self, world: u32) -> Vec<Requester> {
+    pub(super) fn abandon(&mut self, world: Namespace) -> Vec<Requester> {
         let abandoned = (self.open).extract_if(|collective, _| {
             collective
                 .members
                 .iter()
-                .any(|member| member.world == world)
+                .any(|member| member.namespace == world)
         });
         requesters(
             abandoned

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use rankrun_pmi::{Contribution, Operation, Value};
-use rankrun_tree::protocol::{Report, Up, WorldId};
+use rankrun_pmi::{Contribution, Operation, Published, Secret, Value};
+use rankrun_tree::protocol::Up;
 use rankrun_tree::relay::{Action, Branch, Relay};
 
 use super::*;
@@ -17,25 +17,40 @@ const WORLD: WorldId = WorldId {
     world: 0,
 };
 
+fn member(world: u32, rank: Option<u32>) -> Member {
+    let namespace = Secret::default().namespace(world);
+    Member { namespace, rank }
+}
+
 fn requester(host: HostId, id: u64) -> Requester {
     Requester {
-        world: 0,
+        namespace: Namespace::default(),
+        rank: Some(0),
         host,
         tag: RequestTag::pmix(id),
         unknown_worlds: Vec::new(),
     }
 }
 
-fn entry(key: &str, value: &str, rank: u32) -> Published {
-    let owner = Member {
-        world: 0,
-        rank: Some(rank),
+fn servers<const N: usize>(hosts: [HostId; N]) -> Option<BTreeSet<Server>> {
+    Some(hosts.map(|host| (Secret::default(), host)).into())
+}
+
+/// Three ranks, each on the host of its number.
+fn spec() -> Arc<WorldSpec> {
+    let run = |host| Run {
+        host,
+        part: 0,
+        count: 1,
     };
-    Published {
-        key: key.into(),
-        value: Value::Text(value.into()),
-        owner,
-    }
+    let placement = Placement {
+        hosts: vec![Host::default(); 3],
+        runs: (0..3).map(run).collect(),
+    };
+    let ids = [0, 1, 2].map(Some);
+    let mut spec = describe(&Job::new("true"), Default::default(), &placement, &ids).unwrap();
+    spec.pmix.secret = Secret::default();
+    spec.into()
 }
 
 /// Enters a fence of two worlds on hosts 0 and 1, bringing `id` as the data.
@@ -47,7 +62,7 @@ fn enter(
 ) -> Results {
     let collective = Collective {
         operation: Operation::Fence,
-        members: [0, 1].map(|world| Member { world, rank: None }).into(),
+        members: [0, 1].map(|world| member(world, None)).into(),
     };
     let participant = Participant {
         requester: requester(host, id.into()),
@@ -57,9 +72,7 @@ fn enter(
         },
         deadline,
     };
-    collectives.enter(collective, vec![participant], |_| {
-        Some(BTreeSet::from([0, 1]))
-    })
+    collectives.enter(collective, vec![participant], |_| servers([0, 1]))
 }
 
 #[test]
@@ -80,7 +93,7 @@ fn rounds_of_one_collective_end_in_order_each_with_a_context_of_its_own() {
         assert_eq!(all.blobs.concat(), [early, late]);
         assert!(contexts.insert(*context));
     }
-    assert_eq!(collectives.abandon(0), []);
+    assert_eq!(collectives.abandon(Namespace::default()), []);
 }
 
 #[test]
@@ -97,7 +110,7 @@ fn a_round_that_has_timed_out_does_not_count_towards_the_next() {
 fn a_collective_completes_when_the_last_host_that_it_waits_for_fails() {
     let mut collectives = Collectives::default();
     enter(&mut collectives, 0, 1, None);
-    let results = collectives.handle_failure(|_| Some(BTreeSet::from([0])));
+    let results = collectives.handle_failure(|_| servers([0]));
     assert!(
         matches!(results.last(), Some((all, Answer::Collective { .. })) if *all == [requester(0, 1)])
     );
@@ -106,43 +119,32 @@ fn a_collective_completes_when_the_last_host_that_it_waits_for_fails() {
 #[test]
 fn a_collective_fails_when_a_members_world_ends() {
     let mut broker = RequestBroker::default();
+    let child = WorldId { world: 1, ..WORLD };
+    broker.handle_start(WORLD, spec());
+    broker.handle_start(child, spec());
     enter(&mut broker.collectives, 0, 7, None);
-    broker.handle_world_end(1, &Worlds::default());
+    broker.handle_report(child, Report::RanksEnded, Duration::ZERO);
     let answer = DynamicOrder::Answer {
         requests: vec![(0, RequestTag::pmix(7))],
         answer: Answer::NotFound,
         layouts: Vec::new(),
     };
-    assert_eq!(
-        broker.poll_order(),
-        Some((0, None, Order::Dynamic(Box::new(answer))))
-    );
+    let order = Down::Order {
+        world_id: WORLD,
+        to: None,
+        order: Order::Dynamic(Box::new(answer)),
+    };
+    assert_eq!(broker.poll_action(), Some(BrokerAction::Order(order)));
 }
 
 /// A relay whose children are hosts 0 to 2, each with the rank of that number.
 fn relay() -> Relay {
-    let placement = Placement {
-        hosts: vec![Host::default(); 3],
-        runs: (0..3)
-            .map(|host| Run {
-                host,
-                part: 0,
-                count: 1,
-            })
-            .collect(),
-    };
     let ids = [0, 1, 2];
-    let spec = describe(
-        &Job::new("true"),
-        Default::default(),
-        &placement,
-        &ids.map(Some),
-    );
     let mut relay = Relay::default();
     for host in ids {
         relay.add_hosts(Branch::Child(host), [host]);
     }
-    relay.handle_order(WORLD, None, Order::start(ids.into(), spec.unwrap().into()));
+    relay.handle_order(WORLD, None, Order::start(ids.into(), spec()));
     relay
 }
 
@@ -150,12 +152,7 @@ fn relay() -> Relay {
 fn enter_at(relay: &mut Relay, host: HostId, timeout: Option<Duration>) -> Vec<Vec<HostId>> {
     let collective = Collective {
         operation: Operation::Fence,
-        members: [0, 2]
-            .map(|rank| Member {
-                world: 0,
-                rank: Some(rank),
-            })
-            .into(),
+        members: [0, 2].map(|rank| member(0, Some(rank))).into(),
     };
     let entry = Entry {
         tag: RequestTag::pmix(0),
@@ -209,45 +206,75 @@ fn a_relay_holds_no_entry_once_one_has_had_a_time_out() {
     assert_eq!(enter_at(&mut relay, 2, None), [[2]]);
 }
 
+/// Publishes `value` under "sea" for a rank of `launch`, and returns the answers.
+fn publish(names: &mut NameService, launch: u8, value: &str, once: bool) -> Vec<Answer> {
+    let requester = Requester {
+        namespace: secret(launch).namespace(0),
+        ..requester(0, 0)
+    };
+    let entry = ("sea".into(), Value::Text(value.into()));
+    let answers = names.publish(requester, vec![entry], once).into_iter();
+    answers.map(|(_, answer)| answer).collect()
+}
+
+fn secret(launch: u8) -> Secret {
+    [launch; 16].into()
+}
+
+fn found(launch: u8, value: &str) -> Answer {
+    Answer::Found(vec![Published {
+        key: "sea".into(),
+        value: Value::Text(value.into()),
+        owner: Member {
+            namespace: secret(launch).namespace(0),
+            rank: Some(0),
+        },
+    }])
+}
+
 #[test]
 fn a_lasting_name_is_published_once_and_read_often() {
-    let mut names = NameService::default();
-    let mut publish = |value| {
-        names
-            .publish(requester(0, 0), vec![entry("sea", value, 0)], false)
-            .remove(0)
-            .1
-    };
-    assert_eq!(
-        [publish("a"), publish("b")],
-        [Answer::Done, Answer::Duplicate]
-    );
+    let (mut names, keys) = (NameService::default(), ["sea".into()]);
+    assert_eq!(publish(&mut names, 0, "a", false), [Answer::Done]);
+    assert_eq!(publish(&mut names, 0, "b", false), [Answer::Duplicate]);
     for _ in 0..2 {
-        let found = names.lookup(requester(1, 0), vec!["sea".into()], false);
-        assert_eq!(found[0].1, Answer::Found(vec![entry("sea", "a", 0)]));
+        assert_eq!(names.lookup(secret(0), &keys), found(0, "a"));
     }
-    let stranger = entry("", "", 5).owner;
+    let stranger = member(0, Some(5));
     assert_eq!(names.unpublish(stranger, &[]), Answer::Done);
-    assert_eq!(names.unpublish(stranger, &["sea".into()]), Answer::Done);
-    assert_eq!(names.unpublish(stranger, &["sea".into()]), Answer::NotFound);
+    assert_eq!(names.unpublish(stranger, &keys), Answer::Done);
+    assert_eq!(names.unpublish(stranger, &keys), Answer::NotFound);
+}
+
+#[test]
+fn a_launch_finds_its_own_name_first_and_withdraws_no_other() {
+    let (mut names, keys) = (NameService::default(), ["sea".into()]);
+    assert_eq!(publish(&mut names, 1, "a", false), [Answer::Done]);
+    assert_eq!(publish(&mut names, 2, "b", false), [Answer::Done]);
+    assert_eq!(names.lookup(secret(2), &keys), found(2, "b"));
+    assert_eq!(names.unpublish(member(0, Some(0)), &keys), Answer::NotFound);
+    assert_eq!(names.lookup(secret(0), &keys), found(1, "a"));
+    names.forget_launch(secret(1));
+    assert_eq!(names.lookup(secret(0), &keys), found(2, "b"));
 }
 
 #[test]
 fn entries_that_are_read_once_meet_their_readers_one_to_one() {
-    let mut names = NameService::default();
-    assert!(
-        names
-            .lookup(requester(1, 1), vec!["port".into()], true)
-            .is_empty()
+    let (mut names, keys) = (NameService::default(), ["sea".into()]);
+    names.waiters.push(Waiter {
+        requester: requester(1, 1),
+        keys: keys.to_vec(),
+        since: Duration::ZERO,
+        is_reported: false,
+    });
+    assert_eq!(
+        publish(&mut names, 0, "a", true),
+        [Answer::Done, found(0, "a")]
     );
-    let mut publish = |value| names.publish(requester(0, 0), vec![entry("port", value, 0)], true);
-    let found = |value| Answer::Found(vec![entry("port", value, 0)]);
-    assert_eq!(publish("a")[1], (requester(1, 1), found("a")));
-    assert_eq!([publish("b").len(), publish("c").len()], [1, 1]);
-    for expected in [found("b"), found("c"), Answer::NotFound] {
-        assert_eq!(
-            names.lookup(requester(1, 2), vec!["port".into()], false)[0].1,
-            expected
-        );
+    for value in ["b", "c"] {
+        assert_eq!(publish(&mut names, 0, value, true), [Answer::Done]);
+    }
+    for expected in [found(0, "b"), found(0, "c"), Answer::NotFound] {
+        assert_eq!(names.lookup(secret(0), &keys), expected);
     }
 }

@@ -53,6 +53,7 @@ impl ChildSpec {
                 memory: None,
                 traceable: false,
                 starts_stopped: false,
+                controls_terminal: false,
             };
             let _ = started.send(Child::new(|| command.spawn().map_err(|(_, errno)| errno)));
         })?;

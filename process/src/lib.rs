@@ -26,6 +26,7 @@ pub mod spawn;
 mod status;
 pub mod terminal;
 pub mod threads;
+pub mod tmux;
 
 pub use self::child_spec::ChildSpec;
 pub use self::error::describe;

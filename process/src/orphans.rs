@@ -9,6 +9,7 @@
 //! `procfs-core` parses `status`; it has no parser for `comm` or `children`.
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
 use std::ffi::CStr;
 use std::fs;
 use std::time::{Duration, Instant};
@@ -58,9 +59,10 @@ impl Orphan {
         printable(self.read("comm").trim_end_matches('\n'))
     }
 
-    /// Whether it has left this process's session.
-    pub fn is_daemon(&self) -> bool {
-        getsid(Some(self.pid)) != getsid(None)
+    /// Whether it is neither in this process's session, nor in one that any of `leaders` began.
+    pub fn is_daemon(&self, leaders: &HashSet<Pid>) -> bool {
+        let session = getsid(Some(self.pid));
+        session != getsid(None) && !session.is_ok_and(|session| leaders.contains(&session))
     }
 
     /// Whether its standard input is a pipe.

@@ -4,9 +4,9 @@
 //! threads. So it only makes system calls on what the parent prepared: it takes no lock, allocates
 //! nothing, cannot panic, and runs no signal handler.
 //!
-//! The child gets a process group of its own, stays in the session, and is killed when the thread
-//! that started it ends. So spawning fails except inside [`threads::run`], whose threads last as
-//! long as the process and block all signals.
+//! The child gets a process group of its own, stays in the session unless it is to control a
+//! terminal, and is killed when the thread that started it ends. So spawning fails except inside
+//! [`threads::run`], whose threads last as long as the process and block all signals.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -59,6 +59,8 @@ pub struct Command<'a> {
     /// Whether it stops before the program's first instruction, until it gets SIGCONT. Yama then
     /// lets any process of the user trace it.
     pub starts_stopped: bool,
+    /// Whether it leads a new session, whose controlling terminal is its standard input.
+    pub controls_terminal: bool,
 }
 
 /// The signals whose action in a child differs from this process's, each with that action.
@@ -245,7 +247,12 @@ impl ChildSetup<'_> {
             if libc::getppid() != self.parent {
                 return Err((Step::SetUp, Errno::ESRCH));
             }
-            set_up(libc::setpgid(0, 0))?;
+            if command.controls_terminal {
+                set_up(libc::setsid())?;
+                set_up(libc::ioctl(self.stdio[0], libc::TIOCSCTTY, 0))?;
+            } else {
+                set_up(libc::setpgid(0, 0))?;
+            }
             if command.traceable {
                 // A kernel without Yama refuses this, and has no need of it.
                 let tracer = match command.starts_stopped {

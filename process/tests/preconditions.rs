@@ -24,6 +24,7 @@ fn spawn(args: &[&str]) -> Result<Child, Errno> {
         memory: None,
         traceable: false,
         starts_stopped: false,
+        controls_terminal: false,
     };
     Child::new(|| command.spawn().map_err(|(_, errno)| errno))
 }

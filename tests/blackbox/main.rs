@@ -42,6 +42,7 @@ mod signals;
 mod ssh;
 mod staging;
 mod streams;
+mod terminals;
 mod testbed;
 mod torch;
 mod ulfm;

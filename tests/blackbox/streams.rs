@@ -29,7 +29,7 @@ fn assert_flood(done: &Finished, text: &str, ranks: usize, lines: usize, labelle
     );
 }
 
-fn floods_arrive_whole(bed: &Testbed, flags: &str) {
+pub(crate) fn floods_arrive_whole(bed: &Testbed, flags: &str) {
     for label in ["", "-l"] {
         let steps = "flood=10000 flood-stderr=2000";
         let done = bed
@@ -117,7 +117,7 @@ fn a_prompt_that_another_rank_cuts_goes_on_under_its_label() {
     job.wait().success().prints("[0] one\n[1] two\n[0] three\n");
 }
 
-fn bytes_pass_through_one_rank(bed: &Testbed, flags: &str) {
+pub(crate) fn bytes_pass_through_one_rank(bed: &Testbed, flags: &str) {
     for size in [0, 1, 65_535, 65_536, 65_537, 5_000_000] {
         let bytes: Vec<u8> = (0..size).map(|index: u32| (index % 251) as u8).collect();
         let done = bed

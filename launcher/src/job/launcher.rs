@@ -198,17 +198,22 @@ impl Launcher {
         config
     }
 
+    /// The proxy's executable.
+    pub(crate) fn proxy_path(&self) -> io::Result<PathBuf> {
+        match &self.proxy {
+            Some(path) => std::path::absolute(path),
+            None if rankrun_tree::bootstrap::can_serve() => std::env::current_exe(),
+            None => Ok(find_on_path("rankrun").unwrap_or_else(|| "rankrun".into())),
+        }
+    }
+
     /// The starter for the root of a tree, and the socket that passes descriptors to its local
     /// proxy.
     pub(crate) fn starter(
         &self,
         allocation: Option<&Allocation>,
     ) -> io::Result<(Starter, HandoffSender)> {
-        let proxy = match &self.proxy {
-            Some(path) => std::path::absolute(path)?,
-            None if rankrun_tree::bootstrap::can_serve() => std::env::current_exe()?,
-            None => find_on_path("rankrun").unwrap_or_else(|| "rankrun".into()),
-        };
+        let proxy = self.proxy_path()?;
         let config = self.config_in(allocation);
         let is_flat = self.custom.is_some() || config.kind.is_container();
         let settings = TreeSettings {

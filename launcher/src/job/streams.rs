@@ -1,6 +1,6 @@
 //! A job's settings for its standard input and output.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use super::Job;
 use crate::{Input, InputRanks, Output, Sink};
@@ -55,6 +55,46 @@ impl Job {
     pub fn line_buffer(&mut self, line_buffer: bool) -> &mut Self {
         self.line_buffer = line_buffer;
         self
+    }
+
+    /// Makes each of a rank's three standard streams a pseudo-terminal, wherever it leads. Input and
+    /// output pass unchanged, and nothing is echoed.
+    pub fn pty(&mut self, pty: bool) -> &mut Self {
+        self.pty = pty;
+        self
+    }
+
+    /// Gives each of these ranks a controlling terminal, shown in a tmux pane on this host, in place
+    /// of the job's standard streams. There may be 64 of them.
+    ///
+    /// The panes open in the tmux that the caller runs in, or else in a private server. If the job
+    /// has this process's terminal as its input and output, tmux takes that over, and the job
+    /// finishes only when the user has left tmux. Otherwise
+    /// [`Notice::PanesDetached`](crate::Notice::PanesDetached) says how to attach.
+    ///
+    /// The other ranks may wait long for such a rank, so this turns off the
+    /// [stall timeout](Self::stall_timeout). The idle timeout does not pass while such a rank runs.
+    pub fn panes(&mut self, ranks: InputRanks) -> &mut Self {
+        self.pane_ranks = ranks;
+        self.stall_timeout = self.stall_timeout.filter(|_| !self.has_panes());
+        self
+    }
+
+    /// Puts `command`, such as `gdb --args`, in front of the program of each rank that has a
+    /// [pane](Self::panes).
+    pub fn pane_wrapper(
+        &mut self,
+        command: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    ) -> &mut Self {
+        self.pane_wrapper = command
+            .into_iter()
+            .map(|word| word.as_ref().into())
+            .collect();
+        self
+    }
+
+    pub(crate) fn has_panes(&self) -> bool {
+        self.pane_ranks != InputRanks::Some(Vec::new())
     }
 
     /// Forwards output as it is written, without waiting for complete lines.

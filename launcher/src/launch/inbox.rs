@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rankrun_process::clock::Clock;
-use rankrun_tree::protocol::{Depth, Stream};
+use rankrun_tree::protocol::{Depth, HostId, Stream};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
@@ -43,6 +43,15 @@ pub(crate) enum RankCommand {
     FilesTruncated,
     /// A chunk of standard input. An empty one means end-of-file.
     Input(std::io::Result<Bytes>),
+    /// What was typed in the pane of this rank, which is on this host.
+    Keys(HostId, u32, Bytes),
+    /// The user has resized or closed a rank's pane.
+    PaneChanged {
+        rank: u32,
+        is_closed: bool,
+    },
+    /// Output has been written to a pane, and this much credit can be returned.
+    PaneWritten(u32),
 }
 
 impl From<RankCommand> for Command {

@@ -187,6 +187,7 @@ impl Launch {
             staging.describe(&mut spec);
         }
         spec.stdio.line_buffer = self.job.line_buffer;
+        spec.stdio.pty = self.job.pty;
         spec.stdio.raw = self.job.raw_output;
         spec.stdio.idle_timeout = self.job.idle_timeout;
         spec.shares = self.shares.clone();

@@ -18,6 +18,9 @@ use crate::{Failure, Inherit, InputRanks, Job, Program};
 /// The most ranks on one host. Each takes a process and three descriptors.
 pub const MAX_RANKS_PER_HOST: u32 = 100_000;
 
+/// The most ranks that have a pane. Each takes two threads, and a few commands of tmux.
+const MAX_PANES: usize = 64;
+
 /// The most that a job's arguments and variables may take, in MiB. `execve` accepts about 2.
 const MAX_TEXT_MIB: usize = 64;
 
@@ -31,8 +34,8 @@ pub(super) fn validate_placement(job: &Job, placement: &Placement) -> Result<(),
     let is_known = |run: &crate::placement::Run| {
         (run.host as usize) < placement.hosts.len() && (run.part as usize) < job.programs.len()
     };
-    let absent = match &job.stdin_ranks {
-        InputRanks::Some(ranks) => ranks.iter().find(|&&rank| rank >= size),
+    let absent = |ranks: &InputRanks| match ranks {
+        InputRanks::Some(ranks) => ranks.iter().copied().find(|&rank| rank >= size),
         InputRanks::All => None,
     };
     let problem = if !(1..=MAX_RANKS).contains(&size) {
@@ -42,7 +45,18 @@ pub(super) fn validate_placement(job: &Job, placement: &Placement) -> Result<(),
     } else if job.framework.is_some() && job.binds_by_program() {
         // A framework's ranks find their GPU by local rank, which needs one order for the host.
         "the programs of a PyTorch or JAX job must have the same binding and GPU flags".into()
-    } else if let Some(rank) = absent {
+    } else if let Some(rank) = absent(&job.pane_ranks) {
+        format!(
+            "rank {rank} is to have a pane, but the last rank is {}",
+            size - 1
+        )
+    } else if let count = job.pane_ranks.among(size).len()
+        && count > MAX_PANES
+    {
+        format!(
+            "{count} ranks are to have a pane, and the limit is {MAX_PANES}; choose some, as in --tmux 0,2-4"
+        )
+    } else if let Some(rank) = absent(&job.stdin_ranks) {
         format!(
             "standard input is to go to rank {rank}, but the last rank is {}",
             size - 1

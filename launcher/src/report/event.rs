@@ -182,6 +182,13 @@ pub enum Notice {
         /// The rank.
         rank: u32,
     },
+    /// The [panes](crate::Job::panes) are in a private tmux server, which no terminal shows.
+    PanesDetached {
+        /// The server's host.
+        host: String,
+        /// The words of the command that shows them there.
+        command: Vec<std::ffi::OsString>,
+    },
     /// The pool that the job was to join cannot be used, for this reason.
     NoPool(String),
     /// A pool has lost one of its hosts.
@@ -284,6 +291,11 @@ impl fmt::Display for Notice {
                 "{} is still waiting in MPI_Comm_accept; another launch can connect only if both are started in one rankrun --pool",
                 super::outcome::name_ranks(*world, &[*rank])
             ),
+            Self::PanesDetached { host, command } => {
+                let words = Vec::from_iter(command.iter().map(|word| word.to_string_lossy()));
+                let command = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
+                write!(f, "to see the ranks' panes, run this on {host}: {command}")
+            }
             Self::NoPool(why) => write!(
                 f,
                 "running outside the pool that {} names: {why}",

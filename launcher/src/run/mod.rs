@@ -3,12 +3,13 @@
 //! Once `launch` has prepared the first world, [`control`] decides what every report means, while
 //! [`supervise`] moves the messages and [`delivery`] the output. [`dynamic`] reads what ranks ask
 //! to spawn, and [`spawning`] prepares those worlds. [`restart`] runs all that again
-//! after a failure, on the same [`streams`]. [`handle`] is what the owner holds.
+//! after a failure, on the same [`streams`] and [`panes`]. [`handle`] is what the owner holds.
 
 pub(crate) mod control;
 mod delivery;
 pub(crate) mod dynamic;
 pub(crate) mod handle;
+mod panes;
 mod restart;
 #[cfg(test)]
 mod simulation;

@@ -23,15 +23,23 @@ const MAX_INTERVAL: Duration = Duration::from_secs(30);
 /// Runs the launch's job until it succeeds, or fails for good. An error means that no rank started.
 pub(super) async fn run_attempts(launch: &mut Launch) -> Result<Outcome, Failures> {
     let mut streams = Streams::default();
+    let result = run_on(launch, &mut streams).await;
+    if let Some(panes) = streams.panes {
+        panes.close(launch, result.as_ref().ok()).await;
+    }
+    result
+}
+
+async fn run_on(launch: &mut Launch, streams: &mut Streams) -> Result<Outcome, Failures> {
     let (mut restarts, mut backoff) = (Vec::new(), Backoff::default());
     let mut world = super::prepare_world(launch).await?;
     loop {
         let start = Instant::now();
-        let mut end = supervise::run(launch, &mut streams, world).await?;
+        let mut end = supervise::run(launch, streams, world).await?;
         let next = match end.may_restart && can_get_better(launch, &end) {
             true => {
                 let pause = backoff.pause_after(start.elapsed());
-                prepare_restart(launch, &mut streams, &end, pause).await
+                prepare_restart(launch, streams, &end, pause).await
             }
             false => Err(Failures(Vec::new())),
         };
@@ -98,7 +106,7 @@ async fn prepare_restart(
     }
 }
 
-fn is_from_outside(failure: &Failure) -> bool {
+pub(super) fn is_from_outside(failure: &Failure) -> bool {
     matches!(
         failure,
         Failure::Signalled { .. } | Failure::TimeLimit(_) | Failure::Cancelled

@@ -9,6 +9,7 @@ use rankrun_tree::protocol::{HostId, StdinSpec, WorldSpec};
 use tokio::sync::oneshot;
 
 use super::delivery::Delivery;
+use super::panes::Panes;
 use crate::launch::{Launch, RankCommand};
 use crate::session::{FromSession, ToSession};
 use crate::stdio::feed::{StdinReader, is_directory};
@@ -22,6 +23,8 @@ pub(super) struct Streams {
     pub(super) delivery: Option<Delivery>,
     /// `None` unless ranks have standard input, and may be restarted.
     pub(super) input: Option<RewindableInput>,
+    /// `None` unless ranks have panes.
+    pub(super) panes: Option<Panes>,
 }
 
 /// The launcher's own host, if the world `spec` has ranks there.
@@ -51,23 +54,28 @@ pub(super) async fn open_delivery(
 }
 
 /// Decides how standard input reaches its ranks, and starts relaying it unless one rank can read
-/// it directly.
+/// it directly. `stand_in` replaces the job's own input.
 pub(super) fn connect_stdin(
     launch: &Launch,
     spec: &mut WorldSpec,
     rewindable: &mut Option<RewindableInput>,
+    stand_in: Option<Arc<OwnedFd>>,
 ) -> std::io::Result<Option<StdinReader>> {
     let local = local_host_of(launch, spec);
-    let input: Arc<OwnedFd> = match &launch.job.stdin {
+    let input: Arc<OwnedFd> = match &stand_in.map_or_else(|| launch.job.stdin.clone(), Input::Fd) {
         Input::Inherit => Arc::new(std::io::stdin().as_fd().try_clone_to_owned()?),
         Input::Fd(fd) => fd.clone(),
         Input::Null | Input::Piped => return Ok(None),
     };
     let (stdin, readers) = match &launch.job.stdin_ranks {
-        InputRanks::All => (StdinSpec::All, spec.host_ids().collect()),
-        InputRanks::Some(ranks) => {
-            let hosts = ranks.iter().filter_map(|&rank| spec.host_of(rank));
-            (StdinSpec::Ranks(ranks.clone()), hosts.collect::<Vec<_>>())
+        InputRanks::All if spec.stdio.panes.is_empty() => {
+            (StdinSpec::All, spec.host_ids().collect())
+        }
+        ranks => {
+            let mut ranks = Vec::from_iter(ranks.among(spec.world.size));
+            ranks.retain(|rank| !spec.stdio.panes.contains_key(rank));
+            let hosts = Vec::from_iter(ranks.iter().filter_map(|&rank| spec.host_of(rank)));
+            (StdinSpec::Ranks(ranks), hosts)
         }
     };
     let mut rewindable = (launch.job.restarts > 0)
@@ -83,6 +91,7 @@ pub(super) fn connect_stdin(
             if ranks.len() == 1
                 && readers.first() == local.as_ref()
                 && !is_terminal
+                && !spec.stdio.pty
                 && may_hand_over =>
         {
             launch.session.send(ToSession::PassStdin(Some(input)));

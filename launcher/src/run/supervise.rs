@@ -13,6 +13,7 @@ use super::control::{Control, ControlAction, ControlRules, Recipient};
 use super::delivery::Delivery;
 use super::dynamic::SpawnRequest;
 use super::dynamic::partners::PartnerWatch;
+use super::panes::Panes;
 use super::spawning::{SpawnProgress, Spawns};
 use super::startup::StartupTimer;
 use super::streams::{Streams, connect_stdin, open_delivery};
@@ -46,6 +47,7 @@ struct Supervisor<'a> {
     delivery: &'a mut Delivery,
     input: &'a mut Option<RewindableInput>,
     partners: PartnerWatch,
+    panes: Option<&'a mut Panes>,
     spawns: Spawns,
     startup: StartupTimer,
     feed: Option<StdinReader>,
@@ -72,6 +74,9 @@ pub(super) async fn run(
         }
         none => none.insert(open_delivery(launch, &spec, &mut held).await?),
     };
+    if launch.job.has_panes() && streams.panes.is_none() {
+        streams.panes = Some(Panes::open(launch, spec.world.size, &mut held).await?);
+    }
     let job = &launch.job;
     let control = Control::new(ControlRules {
         grace: job.grace,
@@ -92,6 +97,7 @@ pub(super) async fn run(
         partners: PartnerWatch::new(launch.session.pool_hosts.is_some()),
         launch,
         input: &mut streams.input,
+        panes: streams.panes.as_mut(),
         control,
         delivery,
         spawns: Spawns::new(placement.clone()),
@@ -150,7 +156,11 @@ impl Supervisor<'_> {
             None => {
                 spec.outputs = self.delivery.specs.clone();
                 spec.on_terminal = self.delivery.is_on_terminal();
-                self.feed = connect_stdin(self.launch, &mut spec, self.input)
+                if let Some(panes) = &mut self.panes {
+                    self.delivery.panes = panes.connect(&self.launch.job, &mut spec);
+                }
+                let stand_in = self.panes.as_ref().and_then(|panes| panes.input());
+                self.feed = connect_stdin(self.launch, &mut spec, self.input, stand_in)
                     .map_err(|error| Failure::system("read standard input", &error))?;
             }
             Some(first) => self.delivery.add_world(
@@ -333,6 +343,15 @@ impl Supervisor<'_> {
                     self.control.fail(failure, now);
                 }
             }
+            RankCommand::Keys(host, rank, keys) => {
+                (self.launch.session).order(0, Some(host), Order::Keys(rank, keys))
+            }
+            RankCommand::PaneChanged { rank, is_closed } => {
+                if let Some(panes) = &mut self.panes {
+                    panes.handle_change(self.launch, rank, is_closed);
+                }
+            }
+            RankCommand::PaneWritten(cost) => self.delivery.handle_pane_written(self.launch, cost),
             RankCommand::FilesTruncated => self.launch.session.order(0, None, Order::Go),
             RankCommand::Input(piece) => {
                 if let Some(feed) = &self.feed {
@@ -375,6 +394,12 @@ impl Supervisor<'_> {
     fn handle_report(&mut self, world: u32, report: Report, now: Duration) {
         if world == 0 {
             self.startup.observe(&report);
+            if let Some(panes) = &mut self.panes
+                && let Err(failure) =
+                    panes.observe(self.launch, &self.control.worlds()[0].spec, &report)
+            {
+                self.control.fail(failure, now);
+            }
         }
         match report {
             Report::Output {

@@ -1,10 +1,12 @@
 //! Where a job's input comes from, and where its output goes.
 
+mod diversion;
 pub(crate) mod feed;
 pub(crate) mod rewind;
 mod sink;
 mod target;
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -26,13 +28,23 @@ pub enum Input {
     Fd(Arc<OwnedFd>),
 }
 
-/// Which ranks read standard input. Each of them gets all of it.
+/// Which ranks take input: all of standard input each, or the keys of a pane of their own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum InputRanks {
     /// Every rank.
     All,
     /// These ranks.
     Some(Vec<u32>),
+}
+
+impl InputRanks {
+    /// These ranks in a world of `size`, in order and without repeats.
+    pub(crate) fn among(&self, size: u32) -> BTreeSet<u32> {
+        match self {
+            Self::All => (0..size).collect(),
+            Self::Some(ranks) => ranks.iter().copied().filter(|&rank| rank < size).collect(),
+        }
+    }
 }
 
 /// Where one of the ranks' output streams goes.

@@ -29,6 +29,7 @@ pub(crate) enum FileOp {
     /// Even an empty write truncates a file that was opened by its name.
     Write(Bytes),
     Flush,
+    Divert(Option<Arc<OwnedFd>>),
 }
 
 /// A descriptor that jobs write their output to. Clones write through the same queue, so any
@@ -182,6 +183,15 @@ impl Sink {
         self.submit(FileOp::Flush)
     }
 
+    /// Sends later writes to another terminal. With `None`, writes here the end of what went there,
+    /// and all that follows.
+    pub(crate) fn divert(
+        &self,
+        to: Option<Arc<OwnedFd>>,
+    ) -> impl Future<Output = io::Result<()>> + Send + use<> {
+        self.submit(FileOp::Divert(to))
+    }
+
     /// A writer that blocks the calling thread and bypasses the queue. Use it only while no job
     /// writes to the sink. Its `flush` makes the same check as [`flush`](Self::flush).
     pub fn blocking_writer(&self) -> impl io::Write + use<> {
@@ -247,6 +257,7 @@ fn execute(target: &SinkTarget, op: &FileOp) -> Result<(), Errno> {
     match op {
         FileOp::Write(bytes) => target.write_all(bytes),
         FileOp::Flush => target.flush(),
+        FileOp::Divert(to) => target.divert(to.clone()),
     }
 }
 
@@ -260,7 +271,7 @@ fn serve(target: &SinkTarget, mut inbox: UnboundedReceiver<(FileOp, Done)>) {
                     total += bytes.len();
                     (total <= WRITE_SIZE).then_some(bytes)
                 }
-                FileOp::Flush => None,
+                FileOp::Flush | FileOp::Divert(_) => None,
             });
             let small: Vec<_> = small.collect();
             let count = small.len().max(1);

@@ -7,8 +7,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memchr::{memchr, memrchr};
 use nix::errno::Errno;
@@ -16,6 +16,8 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{FileStat, fstat};
 use rankrun_process::descriptors::duplicate_inherited;
+
+use super::diversion::Diversion;
 
 /// The size limit of one write, so that progress is visible and a slow reader is not taken for a
 /// stuck one.
@@ -91,6 +93,7 @@ pub(super) struct SinkTarget {
     /// Whether the file has been truncated already, or must not be.
     is_truncated: AtomicBool,
     pub(super) written: AtomicU64,
+    diversion: Mutex<Option<Diversion>>,
 }
 
 impl SinkTarget {
@@ -100,6 +103,7 @@ impl SinkTarget {
             stat: OnceLock::new(),
             is_truncated: AtomicBool::new(false),
             written: AtomicU64::new(0),
+            diversion: Mutex::new(None),
         }
     }
 
@@ -140,7 +144,24 @@ impl SinkTarget {
         }
     }
 
+    /// See [`Sink::divert`](super::Sink::divert).
+    pub(super) fn divert(&self, to: Option<Arc<OwnedFd>>) -> Result<(), Errno> {
+        let ended = std::mem::replace(&mut *self.diversion(), to.map(Diversion::new));
+        ended.map_or(Ok(()), |ended| self.write_all(&ended.into_missed()))
+    }
+
+    fn diversion(&self) -> MutexGuard<'_, Option<Diversion>> {
+        self.diversion
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub(super) fn write_all(&self, mut bytes: &[u8]) -> Result<(), Errno> {
+        if let Some(diversion) = &mut *self.diversion() {
+            diversion.write(bytes);
+            (self.written).fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            return Ok(());
+        }
         let fd = self.fd()?;
         if !self.is_truncated.load(Ordering::Relaxed) {
             if self.is_named() && self.is(libc::S_IFREG) {

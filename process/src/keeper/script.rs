@@ -59,7 +59,7 @@ pub enum Leftovers {
 
 impl Leftovers {
     fn includes(self, orphan: &Orphan) -> bool {
-        !orphan.is_daemon() && (self == Self::All || orphan.reads_a_pipe())
+        !orphan.is_daemon(&Default::default()) && (self == Self::All || orphan.reads_a_pipe())
     }
 }
 

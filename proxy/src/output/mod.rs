@@ -194,10 +194,33 @@ impl<P: OutputPipe> Outputs<P> {
     }
 
     fn apply_size(&self, index: usize) {
-        let pipe = &self.channels[Stream::Stdout as usize].pipes[index];
-        if let (Some(pipe), Some(size)) = (pipe, self.resized) {
+        for channel in &self.channels {
+            if let (Some(pipe), Some(size)) = (&channel.pipes[index], self.resized)
+                && !self.is_for_pane(pipe.rank, Stream::Stdout)
+            {
+                pipe.reader.set_window_size(size);
+            }
+        }
+    }
+
+    /// Gives the terminal of the local rank `index` the size of its pane.
+    pub(super) fn resize_pane(&self, index: usize, size: (u16, u16)) {
+        if let Some(pipe) = &self.channels[Stream::Stdout as usize].pipes[index] {
             pipe.reader.set_window_size(size);
         }
+    }
+
+    /// Closes this side of the terminal of the local rank `index`, whose pane is gone.
+    pub(super) fn close_pane(&mut self, index: usize) {
+        let channel = &mut self.channels[Stream::Stdout as usize];
+        if let Some(pipe) = channel.pipes[index].take() {
+            pipe.reader.unwatch(&mut channel.poller);
+        }
+    }
+
+    /// Whether this output goes to the launcher at once and unchanged, wherever other ranks' goes.
+    fn is_for_pane(&self, rank: u32, stream: Stream) -> bool {
+        stream == Stream::Stdout && self.spec.stdio.panes.contains_key(&rank)
     }
 
     pub(super) fn refund(&mut self, stream: Stream, amount: u32) {
@@ -321,7 +344,7 @@ impl<P: OutputPipe> Outputs<P> {
             true => pipe.lines.pass_through(bytes),
             false => pipe.lines.push(bytes, &label),
         };
-        if self.spec.stdio.raw {
+        if self.spec.stdio.raw || self.is_for_pane(pipe.rank, stream) {
             out.extend(pipe.lines.flush(&label));
         }
         let rank = pipe.rank;
@@ -366,16 +389,22 @@ impl<P: OutputPipe> Outputs<P> {
     }
 
     fn label(&self, rank: u32, stream: Stream) -> Vec<u8> {
+        if self.is_for_pane(rank, stream) {
+            return Vec::new();
+        }
         let world = self.reporter.world_number();
         pattern::label(&self.spec, self.host, world, rank, stream)
     }
 
     fn send(&mut self, stream: Stream, index: usize, rank: u32, label: &[u8], bytes: Vec<u8>) {
-        if bytes.is_empty() || self.spec.outputs[stream as usize] == OutputSpec::Null {
+        let is_for_pane = self.is_for_pane(rank, stream);
+        let is_discarded = self.spec.outputs[stream as usize] == OutputSpec::Null && !is_for_pane;
+        if bytes.is_empty() || is_discarded {
             return;
         }
         let channel = &mut self.channels[stream as usize];
-        match self.files.as_mut().zip(channel.files.get(index)) {
+        let file = channel.files.get(index).filter(|_| !is_for_pane);
+        match self.files.as_mut().zip(file) {
             Some((files, _)) if files.is_abandoned() => {}
             Some((files, &file)) => {
                 channel.credit.spend(&bytes);

@@ -78,7 +78,7 @@ pub(crate) struct WorldCleanup {
     mark: String,
     /// `None` for a world that owns every untagged orphan.
     tag: Option<u64>,
-    /// The process groups of the world's ranks.
+    /// The process groups of the world's ranks. That of a rank with a pane names its session too.
     groups: HashSet<Pid>,
     /// The groups that have had the signal which ends the world.
     signalled: HashSet<Pid>,
@@ -115,9 +115,10 @@ impl WorldCleanup {
         for orphan in self.own_orphans() {
             let waits = match ending {
                 None => true,
-                Some(ending) if orphan.is_daemon() && ending.spare_daemons => continue,
+                Some(ending) if orphan.is_daemon(&self.groups) && ending.spare_daemons => continue,
                 Some(ending) => {
-                    !orphan.is_daemon() && self.should_wait_for(&orphan, ending.wait_for)
+                    !orphan.is_daemon(&self.groups)
+                        && self.should_wait_for(&orphan, ending.wait_for)
                 }
             };
             remaining.push(orphan.name());

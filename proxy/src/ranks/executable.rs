@@ -2,7 +2,7 @@
 //!
 //! Every function here may block on a file server, so none runs on the dispatcher's thread.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -48,6 +48,23 @@ impl Executable {
             args: args.map(c_string).collect(),
             directory,
         })
+    }
+
+    /// `wrapper`, such as a debugger, with this program and its arguments after its own. `program`
+    /// and `env` are those that found this one.
+    pub(super) fn under(
+        &self,
+        (name, options): (&OsString, &[OsString]),
+        program: &ProgramSpec,
+        env: ProgramEnvironment<'_>,
+    ) -> Result<Self, HostError> {
+        let path = OsStr::from_bytes(self.path.to_bytes()).into();
+        let wrapper = ProgramSpec {
+            name: name.clone(),
+            args: [options, &[path], &program.args].concat(),
+            ..program.clone()
+        };
+        Self::new(&wrapper, env)
     }
 
     /// The error to report when starting this program failed at `step`.

@@ -11,3 +11,4 @@ pub(crate) mod signal_witness;
 pub(crate) mod start;
 pub(crate) mod stdin;
 pub(crate) mod streams;
+mod terminal_input;

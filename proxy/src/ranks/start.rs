@@ -202,6 +202,17 @@ impl StartQueue {
         let Some(Some(executable)) = programs.executables.get(rank.program as usize) else {
             return Err(HostError::system("start a rank", Errno::EINVAL));
         };
+        let has_pane = self.spec.stdio.panes.contains_key(&rank.number);
+        let wrapper = self.spec.stdio.pane_wrapper.split_first();
+        let wrapped = wrapper.filter(|_| has_pane).map(|wrapper| {
+            let program = rank.program as usize;
+            let environment = self.setup.environments.of_program(program);
+            executable.under(wrapper, &self.spec.programs[program], environment)
+        });
+        let wrapped = wrapped.transpose()?;
+        let executable = wrapped.as_ref().unwrap_or(executable);
+        // Ctrl-C must work in a pane even if the caller ignores SIGINT, as a background job does.
+        let own_signals = has_pane.then(|| Signals::ignoring(&[]));
         let opened = streams::open(&self.spec, rank.number, self.setup.pmi_fd.is_some());
         let (ours, theirs) =
             opened.map_err(|error| HostError::system("open a rank's streams", error))?;
@@ -232,7 +243,8 @@ impl StartQueue {
             limits: &self.limits,
             traceable: true,
             starts_stopped: self.spec.starts_stopped,
-            signals: &self.signals,
+            controls_terminal: has_pane,
+            signals: own_signals.as_ref().unwrap_or(&self.signals),
             cpus: plan
                 .and_then(|plan| plan.cpus.as_ref())
                 .map(CpuSet::as_words),

@@ -12,6 +12,7 @@
 mod ending;
 mod interface;
 mod orders;
+mod panes;
 mod prepare;
 mod processes;
 mod rank_events;
@@ -20,6 +21,7 @@ mod survey;
 mod table;
 mod wireup;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use nix::sys::signal::Signal;
@@ -111,6 +113,8 @@ struct World<R: Ranks> {
 
     outputs: Outputs<R::Pipe>,
     stdin: UnboundedSender<stdin::Piece>,
+    /// By rank.
+    panes: HashMap<u32, panes::Pane>,
     /// `None` only in the simulation.
     pmix: Option<PmixWorld>,
     /// For PMI and PMIx, whether the launcher has been told that ranks here use it.
@@ -148,7 +152,7 @@ impl<R: Ranks> World<R> {
         let (events, rank_events) = unbounded_channel();
         let ranks = start_ranks(Setup {
             server: Server::new(spec.world.clone(), clients.collect()),
-            spec,
+            spec: spec.clone(),
             events,
             local_ranks: &local_ranks,
             environments: prepared.environments,
@@ -159,7 +163,7 @@ impl<R: Ranks> World<R> {
         let mut world = Self {
             has_reported_error: false,
             stage: Stage::Running,
-            startup: Some(Startup::new(local_ranks.ranks.len(), stdin_inbox)),
+            startup: Some(Startup::new(spec, local_ranks.ranks.len(), stdin_inbox)),
             ranks,
             local_ranks,
             rank_events,
@@ -168,6 +172,7 @@ impl<R: Ranks> World<R> {
             witness: SignalWitness::default(),
             outputs: prepared.outputs,
             stdin,
+            panes: HashMap::new(),
             pmix,
             announced: [false; 2],
             monitor: RankMonitor::new(reporter.clone(), R::ARE_PROCESSES),

@@ -16,6 +16,9 @@ impl<R: Ranks> World<R> {
             Order::Stdin(bytes) => _ = self.stdin.send(stdin::Piece::Data(bytes)),
             Order::StdinError(error) => _ = self.stdin.send(stdin::Piece::Error(error)),
             Order::Resize(rows, columns) => self.outputs.resize(rows, columns),
+            Order::Keys(rank, keys) => self.press_keys(rank, keys),
+            Order::ResizePane(rank, size) => self.resize_pane(rank, size),
+            Order::HangUp(rank) => self.hang_up(rank),
             Order::Fence(piece) => return self.handle_fence(piece),
             Order::Dynamic(message) => return self.handle_dynamic_order(*message),
             Order::Signal(signal) if self.witness.take(signal) => {}

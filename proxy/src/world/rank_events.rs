@@ -2,19 +2,21 @@
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use nix::unistd::Pid;
 use rankrun_process::{Status, Usage};
-use rankrun_tree::protocol::{HostError, RankEnd, Report};
+use rankrun_tree::protocol::{HostError, RankEnd, Report, WorldSpec};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{Ranks, Stage, World};
 use crate::ranks::start::RankEvent;
-use crate::ranks::stdin;
+use crate::ranks::stdin::{self, Readers};
 use crate::ranks::streams::RankStreams;
 
 /// The state that a world needs only until all its ranks have started.
 pub(super) struct Startup {
+    spec: Arc<WorldSpec>,
     /// The ranks that are neither started nor cancelled, plus one for [`RankEvent::Searched`].
     outstanding: usize,
     /// The number and pid of each rank that has started.
@@ -29,8 +31,13 @@ pub(super) struct Startup {
 }
 
 impl Startup {
-    pub(super) fn new(ranks: usize, stdin_inbox: UnboundedReceiver<stdin::Piece>) -> Self {
+    pub(super) fn new(
+        spec: Arc<WorldSpec>,
+        ranks: usize,
+        stdin_inbox: UnboundedReceiver<stdin::Piece>,
+    ) -> Self {
         Self {
+            spec,
             outstanding: ranks + 1,
             started: Vec::new(),
             files: Vec::new(),
@@ -85,7 +92,16 @@ impl<R: Ranks> World<R> {
             startup.files,
         ));
         if !startup.stdin_pipes.is_empty() {
-            let feed = stdin::feed(startup.stdin_pipes, startup.stdin_inbox, reporter.clone());
+            let kind = match startup.spec.stdio.pty {
+                true => Readers::Terminals,
+                false => Readers::Pipes,
+            };
+            let feed = stdin::feed(
+                startup.stdin_pipes,
+                kind,
+                startup.stdin_inbox,
+                reporter.clone(),
+            );
             self.tasks.spawn(feed);
         }
     }
@@ -102,9 +118,11 @@ impl<R: Ranks> World<R> {
         let mut early_exit = None;
         if let Some(startup) = &mut self.startup {
             startup.started.push((number, pid.as_raw()));
-            startup.stdin_pipes.extend(streams.stdin);
             let at = startup.early_exits.iter().position(|exit| exit.0 == index);
             early_exit = at.map(|at| startup.early_exits.swap_remove(at));
+        }
+        if let Some(input) = streams.stdin {
+            self.add_input(index, number, input);
         }
         if let Some(pmix) = &mut self.pmix
             && index == 0
@@ -119,6 +137,18 @@ impl<R: Ranks> World<R> {
             self.ranks.signal(pid, signal);
         }
         watched.map_err(|error| HostError::system("watch a rank's streams", error))
+    }
+
+    fn add_input(&mut self, index: usize, rank: u32, input: OwnedFd) {
+        match &mut self.startup {
+            Some(startup) if startup.spec.stdio.panes.contains_key(&rank) => {
+                self.add_pane(index, rank, input)
+            }
+            Some(startup) if startup.spec.stdin.forwards_to(rank) => {
+                startup.stdin_pipes.push(input)
+            }
+            _ => _ = (self.tasks).spawn(stdin::feed_nothing(input, self.reporter.clone())),
+        }
     }
 
     fn handle_exit(&mut self, index: usize, status: Status, usage: Usage) {

@@ -34,6 +34,7 @@ impl<R: Ranks> World<R> {
         let has_written = std::mem::take(&mut self.outputs.has_read);
         let is_held = self.standing_signal.is_some()
             || self.outputs.awaits_reader()
+            || self.may_await_user()
             || !has_written && self.monitor.was_in_debugger(self.local_ranks.pids());
         self.idle.tick(has_written, is_held);
         Ok(())

@@ -364,3 +364,27 @@ fn jax_initialises_with_no_arguments_though_a_hosts_ranks_share_a_task() {
         run.status(0).check(run.stdout.contains(line), line);
     }
 }
+
+#[test]
+fn a_batch_job_has_a_pane_that_its_user_can_type_in() {
+    let Some(bed) = crate::terminals::require_programs(&["tmux"]).and_then(|()| hosts()) else {
+        return;
+    };
+    let slurm = Slurm::start(&bed);
+    bed.script("ask", "read -r word < /dev/tty; echo $word on $(hostname)");
+    let launch = "TMUX_TMPDIR=$PWD rankrun --tmux 2 -ppn 1 -n 2 true : -n 1 ask";
+    slurm.submit("-N3", launch);
+    let tmux = |words: &str| {
+        slurm
+            .user(&format!("tmux -S tmux-*/rankrun-* {words}"))
+            .run()
+    };
+    eventually("the pane is ready", || {
+        tmux("display -p '#T'").stdout == "rank 2 on c\n"
+    });
+    tmux("send-keys typed Enter").success();
+    let done = slurm.outcome();
+    done.status(0)
+        .says_once(["run this on a"])
+        .prints("[2] typed\n[2] typed on c\n");
+}

@@ -41,7 +41,7 @@ pub use self::connect_back::dial_parent;
 pub use self::local::ForkedProxy;
 pub use self::method::UnknownBootstrap;
 use self::role::Role;
-pub use self::role::run_role;
+pub use self::role::{pane_argv, run_role};
 pub use self::slurm::is_in_step as is_in_slurm_step;
 pub use self::starter::Starter;
 use crate::link::Link;

@@ -1,5 +1,5 @@
-//! The roles in which the proxy's executable runs during a bootstrap, each chosen by the argument
-//! after [`PROXY_FLAG`].
+//! The roles in which the proxy's executable runs besides that of a plain proxy, each chosen by the
+//! argument after [`PROXY_FLAG`].
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use super::{helper, lsf, tm, transfer};
 use crate::bootstrap::PROXY_FLAG;
 use crate::link::{Link, greeting};
 use crate::protocol::{Variables, codec};
-use rankrun_process::fork;
+use rankrun_process::{describe, fork, tmux};
 use tokio::sync::mpsc::unbounded_channel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,10 +32,12 @@ pub(super) enum Role {
     TmDriver,
     /// An idle Torque task, whose task number the TM driver uses.
     TmPlaceholder,
+    /// The process in a tmux pane.
+    Pane,
 }
 
 impl Role {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::ConnectBack,
         Self::SlurmTask,
         Self::LsfHelper,
@@ -43,6 +45,7 @@ impl Role {
         Self::Version,
         Self::TmDriver,
         Self::TmPlaceholder,
+        Self::Pane,
     ];
 
     pub(super) fn name(self) -> &'static str {
@@ -54,6 +57,7 @@ impl Role {
             Self::Version => "version",
             Self::TmDriver => "tm",
             Self::TmPlaceholder => "tm-placeholder",
+            Self::Pane => "pane",
         }
     }
 
@@ -64,6 +68,11 @@ impl Role {
             self.name().into(),
         ]
     }
+}
+
+/// The command for a tmux pane, if `program` is the proxy's executable.
+pub fn pane_argv(program: impl AsRef<OsStr>) -> Vec<OsString> {
+    Role::Pane.argv(program)
 }
 
 /// Runs the role called `name`, if there is one. This returns only in a process that is to be a
@@ -97,6 +106,10 @@ pub fn run_role(name: &OsStr, mut args: impl Iterator<Item = OsString>) -> Optio
         ),
         Role::TmDriver => tm::driver::run(args),
         Role::TmPlaceholder => tm::driver::run_placeholder(&args.next().unwrap_or_default()),
+        Role::Pane => match tmux::pane::serve(args) {
+            Ok(()) => fork::exit(0),
+            Err(error) => crate::node::fail(&describe(&error)),
+        },
     }
     None
 }

@@ -27,7 +27,9 @@ impl Order {
     /// The field that travels as a frame's payload.
     pub fn payload(&mut self) -> Option<&mut Bytes> {
         match self {
-            Self::Fence(FencePiece { data, .. }) | Self::Stdin(data) => Some(data),
+            Self::Fence(FencePiece { data, .. }) | Self::Stdin(data) | Self::Keys(_, data) => {
+                Some(data)
+            }
             _ => None,
         }
     }

@@ -224,6 +224,12 @@ pub enum Order {
     StdinError(String),
     /// The caller's terminal now has this many rows and columns.
     Resize(u16, u16),
+    /// What was typed in this rank's pane. Answered with [`Report::KeysTaken`].
+    Keys(u32, #[serde(skip)] Bytes),
+    /// This rank's pane now has this many rows and columns.
+    ResizePane(u32, (u16, u16)),
+    /// This rank's pane is closed.
+    HangUp(u32),
     /// Asks what the ranks are doing. Answered with a [`Report::Survey`] of this number.
     Survey(u32, Depth),
     /// Ends a survey of [`Depth::FinalStacks`], and sends the signals that waited for it.

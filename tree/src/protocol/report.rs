@@ -37,6 +37,8 @@ pub enum Report {
     StdinTaken(HostId),
     /// This host's ranks will take no more standard input.
     StdinClosed(HostId),
+    /// This rank's terminal has taken one more piece of its pane's keys.
+    KeysTaken(u32),
     /// A rank has begun to use PMI.
     UsesPmi,
     /// A host's first use of PMI or of PMIx, and the rank that made it. The rank is left out if it

@@ -3,6 +3,7 @@
 //! The launcher has made every decision that does not depend on the host. A proxy adds only what
 //! it alone can know: its own environment, files and CPUs.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -73,6 +74,13 @@ pub struct WorldSpec {
 pub struct StdioOptions {
     /// Whether standard output is a terminal wherever it goes, so that stdio flushes each line.
     pub line_buffer: bool,
+    /// Whether all three standard streams are terminals, wherever they lead.
+    pub pty: bool,
+    /// The ranks whose controlling terminal is shown in a pane, each with its rows and columns. All
+    /// that such a rank writes is sent unchanged, as its standard output.
+    pub panes: BTreeMap<u32, (u16, u16)>,
+    /// The command, such as a debugger's, that goes in front of the program of those ranks.
+    pub pane_wrapper: Vec<OsString>,
     /// Whether a partial line is sent at once.
     pub raw: bool,
     /// How long the ranks may write nothing. With this set, a discarded stream is read too.

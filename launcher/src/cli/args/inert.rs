@@ -29,7 +29,7 @@ const NOTICED: &[(&str, &str)] = &[
         "preload the tracing library with -genv LD_PRELOAD libVT.so",
     ),
     (
-        "gtool= gtoolfile= aps mps gdb gdb-args= gdba= debug debugger= tv xterm=",
+        "gtool= gtoolfile= aps mps gdba= debug debugger= tv",
         "put the tool in front of the program, for some ranks with ':'",
     ),
     (

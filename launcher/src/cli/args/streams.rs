@@ -46,6 +46,18 @@ pub(super) struct Flags {
     /// Make every program write each line at once, by giving it a terminal as standard output
     #[arg(long)]
     line_buffer: bool,
+    /// Make each rank's input, output and error terminals, even in a batch job
+    #[arg(long)]
+    pty: bool,
+    /// Give each of these ranks a tmux pane with a terminal, for gdb or pdb: all, or a list such as 0,2-4
+    #[arg(long, visible_alias = "xterm", value_name = "RANKS", value_parser = pane_ranks)]
+    tmux: Option<InputRanks>,
+    /// Run the ranks of --tmux under gdb [default: all ranks]
+    #[arg(long)]
+    gdb: bool,
+    /// As --gdb, with these options for gdb, such as "-ex run"
+    #[arg(long, value_name = "OPTIONS", value_parser = gdb_command)]
+    gdb_args: Option<GdbCommand>,
     /// The ranks that read standard input: all, none, or a list such as 0,2-4 [default: 0]
     #[arg(short, long, value_name = "RANKS", value_parser = input_ranks)]
     stdin: Option<InputRanks>,
@@ -75,6 +87,26 @@ fn input_ranks(text: &str) -> Result<InputRanks, &'static str> {
     Ok(InputRanks::Some(ranks))
 }
 
+/// Also takes Open MPI's `-1` for all ranks, and its `!` for windows that stay open, as panes do.
+fn pane_ranks(text: &str) -> Result<InputRanks, &'static str> {
+    match text.strip_suffix('!').unwrap_or(text) {
+        "-1" => Ok(InputRanks::All),
+        ranks => input_ranks(ranks),
+    }
+}
+
+/// The words that go in front of a program. An alias keeps clap from taking them for many values.
+type GdbCommand = Vec<String>;
+
+fn gdb_command(options: &str) -> Result<GdbCommand, &'static str> {
+    // gdb exits with the program's status, so that the job does. In a small pane, its pager would
+    // stop the program after a few lines.
+    let command = format!("gdb -q -return-child-result -iex 'set pagination off' {options}");
+    let mut words = shlex::split(&command).ok_or("its quotes do not match")?;
+    words.push("--args".into());
+    Ok(words)
+}
+
 impl Flags {
     /// Returns whether standard error is to go where standard output goes.
     pub(super) fn apply(
@@ -90,6 +122,15 @@ impl Flags {
             self.take_output_option(option.as_bytes(), job, notices)?;
         }
         job.line_buffer(self.line_buffer || is_on(variables, "PALS_LINE_BUFFER"));
+        job.pty(self.pty);
+        let plain_gdb = || gdb_command("").ok().filter(|_| self.gdb);
+        if let Some(command) = self.gdb_args.take().or_else(plain_gdb) {
+            job.pane_wrapper(command);
+            self.tmux.get_or_insert(InputRanks::All);
+        }
+        if let Some(ranks) = self.tmux.take() {
+            job.panes(ranks);
+        }
         if let Some(label) = self.label(variables) {
             job.label(label);
         }

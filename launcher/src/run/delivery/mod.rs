@@ -3,7 +3,7 @@
 
 mod files;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::Path;
 
@@ -26,6 +26,8 @@ pub(super) struct Delivery {
     sinks: Sinks,
     /// The open output files of spawned worlds.
     spawned: HashMap<u32, Sinks>,
+    /// The panes of ranks of world 0, by rank. Each takes its rank's standard output.
+    pub(super) panes: BTreeMap<u32, Sink>,
     files: OutputFiles,
     pub(super) specs: [OutputSpec; 2],
     pending_credits: HashMap<(u32, Stream), PendingCredit>,
@@ -50,6 +52,7 @@ impl Delivery {
         Ok(Self {
             sinks: files.open(job, spec, local)?,
             spawned: HashMap::new(),
+            panes: BTreeMap::new(),
             files,
             specs,
             pending_credits: HashMap::new(),
@@ -186,6 +189,14 @@ impl Delivery {
     ) {
         let cost = flow_control::cost(&bytes);
         let index = stream as usize;
+        let is_for_pane = (world, stream) == (0, Stream::Stdout) && !self.is_dropping[index];
+        if let Some(pane) = self.panes.get(&rank).filter(|_| is_for_pane) {
+            self.unwritten[index] += 1;
+            let commands = launch.commands.0.clone();
+            // A write fails only if the user has closed the pane.
+            let on_written = move |_| _ = commands.send(RankCommand::PaneWritten(cost).into());
+            return pane.queue(FileOp::Write(bytes), on_written);
+        }
         let event = move |bytes| Event::Output {
             world,
             rank,
@@ -245,6 +256,11 @@ impl Delivery {
         self.return_credit(launch, world, stream, cost);
     }
 
+    pub(super) fn handle_pane_written(&mut self, launch: &Launch, cost: u32) {
+        self.unwritten[Stream::Stdout as usize] -= 1;
+        self.return_credit(launch, 0, Stream::Stdout, cost);
+    }
+
     fn return_credit(&mut self, launch: &Launch, world: u32, stream: Stream, cost: u32) {
         if let Some(amount) = self
             .pending_credits
@@ -298,8 +314,12 @@ impl Delivery {
         [0, 1].map(|index| {
             let spawned = self.spawned.values();
             let sinks = spawned.chain([&self.sinks]).flat_map(|sinks| &sinks[index]);
+            let panes = self
+                .panes
+                .values()
+                .filter(|_| index == Stream::Stdout as usize);
             self.is_waited_for(index)
-                .then(|| sinks.map(Sink::written).sum())
+                .then(|| sinks.chain(panes).map(Sink::written).sum())
         })
     }
 }

@@ -64,6 +64,7 @@ pub(crate) fn child_job(
 ) -> Result<Job, SpawnError> {
     let mut job = launch.clone();
     job.stdin_ranks = InputRanks::Some(Vec::new());
+    job.pane_ranks = InputRanks::Some(Vec::new());
     job.framework = None;
     (job.placement, job.ranks_per_host, job.cyclic) = (None, None, false);
     (job.fill_hosts, job.sequential, job.rank_by) = (false, false, None);

@@ -38,8 +38,8 @@ impl IdleTimer {
         timer
     }
 
-    /// `has_written` covers the time since the last tick. `is_held` says that the ranks cannot write,
-    /// because they are stopped or their reader is behind.
+    /// `has_written` covers the time since the last tick. `is_held` says that the ranks are stopped,
+    /// that their reader is behind, or that one may be waiting for the user.
     pub(crate) fn tick(&mut self, has_written: bool, is_held: bool) {
         let was_idle = self.is_idle();
         if has_written {

@@ -16,6 +16,7 @@
 //! | 10 | the servers' addresses, and the world's mark | PMIx, PMI, clean-up | filter |
 //! | 11 | rank, size, local rank | [`identity`], [`framework`] | rank |
 //! | 12 | GPU lists and thread settings | the pinning plan | rank |
+//! | 13 | `TERM`, for a rank with a pane | this file | rank |
 //!
 //! A *filter* is one of [`WorldSpec::environments`]; most worlds have one. The large part of the
 //! environment is built and encoded once per filter, so a program or rank costs only its own
@@ -47,6 +48,9 @@ const UNBUFFERED: [(&str, &str); 2] = [
     ("GFORTRAN_UNBUFFERED_PRECONNECTED", "y"),
     ("PYTHONUNBUFFERED", "1"),
 ];
+
+/// Describes a tmux pane. Many hosts lack the terminfo entry that tmux itself would name.
+const PANE_TERM: &CStr = c"TERM=screen-256color";
 
 /// Variables that an enclosing launcher set for its own rank, and that would mislead ours.
 const OUTER_LAUNCH: [&str; 14] = [
@@ -250,6 +254,7 @@ impl RankEnvironments {
             of_filter: &self.by_filter[self.spec.programs[program].environment as usize],
             of_program: &self.by_program[program],
             of_rank: own.map(|(name, value)| env_entry(name, value)).collect(),
+            has_pane: (self.spec.stdio.panes).contains_key(&local_ranks.ranks[index].number),
         }
     }
 }
@@ -275,6 +280,7 @@ pub(crate) struct RankEnvironment<'a> {
     of_filter: &'a [CString],
     of_program: &'a [CString],
     of_rank: Vec<CString>,
+    has_pane: bool,
 }
 
 impl RankEnvironment<'_> {
@@ -286,7 +292,13 @@ impl RankEnvironment<'_> {
         };
         let shared = self.of_filter.iter().filter(is_kept);
         let all = shared.chain(self.of_program).chain(&self.of_rank);
-        all.map(CString::as_c_str).collect()
+        let mut entries = Vec::from_iter(all.map(CString::as_c_str));
+        // 13. The pane's.
+        if self.has_pane {
+            entries.retain(|entry| !entry.to_bytes().starts_with(b"TERM="));
+            entries.push(PANE_TERM);
+        }
+        entries
     }
 }
 

@@ -72,9 +72,14 @@ pub fn register<E>(
 
 /// Makes this process adopt its orphaned descendants, and keep their exit statuses.
 pub(crate) fn become_subreaper() -> nix::Result<()> {
-    // SAFETY: this installs no handler. An inherited `SIG_IGN` would discard exit statuses.
-    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    keep_exit_statuses()?;
     nix::sys::prctl::set_child_subreaper(true)
+}
+
+/// Undoes an inherited `SIG_IGN` for SIGCHLD, which would discard the exit statuses of children.
+pub fn keep_exit_statuses() -> nix::Result<()> {
+    // SAFETY: this installs no handler.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)
 }
 
 /// Whether `pid` was [registered](register) and has not been reaped.

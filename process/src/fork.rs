@@ -15,13 +15,31 @@ static SKIPS_THREAD_CHECK: AtomicBool = AtomicBool::new(false);
 
 /// Forks. Fails if this process has more than one thread.
 pub fn fork() -> io::Result<ForkResult> {
-    if !is_single_threaded() {
-        return Err(io::Error::other(
-            "cannot fork after a thread has been started",
-        ));
-    }
+    require_one_thread()?;
     // SAFETY: with one thread, the child can do all that the parent could.
     Ok(unsafe { nix::unistd::fork() }?)
+}
+
+/// As [`fork`], and the child is process 1 of a new PID namespace. It must start no thread, since
+/// libc does not learn of its new id.
+///
+/// `unshare` and `fork` would do that only once in the life of a process.
+pub fn fork_with_pid_namespace() -> io::Result<ForkResult> {
+    require_one_thread()?;
+    let flags = libc::c_long::from(libc::CLONE_NEWPID | libc::SIGCHLD);
+    // SAFETY: given no stack, `clone` copies the process as `fork` does. There is one thread.
+    let pid = unsafe { libc::syscall(libc::SYS_clone, flags, 0_usize, 0_usize, 0_usize, 0_usize) };
+    Ok(match nix::errno::Errno::result(pid)? {
+        0 => ForkResult::Child,
+        pid => ForkResult::Parent {
+            child: nix::unistd::Pid::from_raw(pid as i32),
+        },
+    })
+}
+
+fn require_one_thread() -> io::Result<()> {
+    let error = || io::Error::other("cannot fork after a thread has been started");
+    is_single_threaded().then_some(()).ok_or_else(error)
 }
 
 /// Whether the caller is this process's only thread, or [`skip_thread_check`] was called.

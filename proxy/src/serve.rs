@@ -20,6 +20,7 @@ use rankrun_tree::bootstrap::{ForkedProxy, HANDOFF_ARG, HANDOFF_FD, PROXY_FLAG};
 use rankrun_tree::link::Link;
 use rankrun_tree::node::{Joined, fail, join_parent, run_proxy};
 use rankrun_tree::protocol::{LinkFailure, codec};
+use rankrun_virtual_hosts::HELPER_FLAG;
 use tokio::sync::mpsc::unbounded_channel;
 
 /// Lets this executable be its own proxy: if the process was started as one, serves and exits.
@@ -28,14 +29,17 @@ use tokio::sync::mpsc::unbounded_channel;
 pub fn serve_if_proxy() {
     let mut args = std::env::args_os().skip(1);
     bootstrap::note_can_serve();
-    let is_ours =
-        |flag: &std::ffi::OsString| flag == PROXY_FLAG || flag == crate::pmix::SERVER_FLAG;
+    let ours = [PROXY_FLAG, crate::pmix::SERVER_FLAG, HELPER_FLAG];
+    let is_ours = |flag: &std::ffi::OsString| ours.iter().any(|known| flag == known);
     let Some(flag) = args.next().filter(is_ours) else {
         return;
     };
     // Every role may fork, change the environment or block signals for the whole process.
     if !fork::is_single_threaded() {
         fail("serve_if_proxy must be called before any thread is started");
+    }
+    if flag == HELPER_FLAG {
+        rankrun_virtual_hosts::run_role(args);
     }
     if flag == crate::pmix::SERVER_FLAG {
         match crate::pmix::serve(args.next().unwrap_or_default().into()) {

@@ -1,0 +1,40 @@
+//! Virtual hosts: several hosts on one machine, on a network of their own. It knows nothing of MPI.
+//!
+//! [`VirtualHosts`] describes them, and [`RunningHosts`] runs commands on them and injects faults.
+//! Both block, and need no async runtime. A helper process owns the hosts and removes them when
+//! its owner is gone, however that ended.
+#![forbid(unsafe_code)]
+
+mod backend;
+mod channel;
+mod description;
+mod error;
+mod fault;
+mod namespaces;
+mod running;
+
+use std::ffi::OsString;
+
+pub use self::description::{MAX_VIRTUAL_HOSTS, VirtualHosts};
+pub use self::error::{Denial, VirtualHostsError};
+pub use self::fault::{Fault, UnknownFault};
+pub use self::namespaces::address;
+pub use self::running::RunningHosts;
+
+/// The first argument of a helper process. The name of its role follows.
+pub const HELPER_FLAG: &str = "--rankrun-virtual-hosts";
+
+/// Runs the helper process that `args`, the arguments after [`HELPER_FLAG`], ask for, and exits.
+/// The process must have one thread.
+pub fn run_role(mut args: impl Iterator<Item = OsString>) -> ! {
+    let role = args.next().unwrap_or_default();
+    let result = match role.to_str() {
+        Some(namespaces::HOLD) => namespaces::hold(),
+        Some(namespaces::ENTER) => namespaces::enter(args),
+        _ => Err(std::io::Error::other(format!("unknown role {role:?}"))),
+    };
+    rankrun_process::fork::exit(result.unwrap_or_else(|error| {
+        eprintln!("{}", rankrun_process::describe(&error));
+        u8::MAX
+    }))
+}

@@ -22,7 +22,9 @@ use rankrun_process::threads;
 use tokio::runtime::{Builder, Handle};
 
 use crate::hosts::HostList;
-use crate::{Captured, Controller, Event, Failure, Job, Outcome, Plan, PoolBuilder};
+use crate::{
+    Captured, Controller, Event, Failure, Fault, Job, Outcome, Plan, PoolBuilder, VirtualHostsError,
+};
 
 fn runtime() -> &'static Handle {
     static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
@@ -128,6 +130,16 @@ impl Pool {
     pub fn spawn(&self, job: &Job) -> RunningJob {
         let _entered = runtime().enter();
         RunningJob(self.0.spawn(job))
+    }
+
+    /// As [`crate::Pool::inject`].
+    pub fn inject(&self, fault: Fault, host: &str) -> Result<(), VirtualHostsError> {
+        self.0.inject(fault, host)
+    }
+
+    /// As [`crate::Pool::restore`].
+    pub fn restore(&self, host: &str) -> Result<(), VirtualHostsError> {
+        self.0.restore(host)
     }
 
     /// As [`crate::Pool::shut_down`].

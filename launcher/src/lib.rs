@@ -30,6 +30,7 @@
 //! | see where ranks would run, or choose that yourself | [`Job::plan`], [`Job::placement`] |
 //! | follow, feed, signal and wait for a job | [`RunningJob`], [`Event`], [`Controller`], [`Outcome`] |
 //! | run many jobs on proxies that stay up | [`Pool`] |
+//! | test on several hosts with one machine, and give them faults | [`Job::virtual_hosts`] |
 //! | choose the proxy, and how hosts are reached | [`Launcher`], [`serve_if_proxy`] |
 //! | write a command of your own around the library | [`os`] |
 //! | do without an async runtime | [`blocking`] |
@@ -68,6 +69,9 @@ pub use rankrun_tree::bootstrap::{Bootstrap, PortRange, PortRangeError, UnknownB
 pub use rankrun_tree::protocol::{
     Activity, CheckKind, CheckResult, DRAIN_TIMEOUT, FailureHint, Framework, HostError,
     LinkFailure, Phase, ProcessView, RankView, StackError, StackFrame, Stream,
+};
+pub use rankrun_virtual_hosts::{
+    Denial, Fault, MAX_VIRTUAL_HOSTS, UnknownFault, VirtualHosts, VirtualHostsError,
 };
 
 pub use self::job::Job;

@@ -88,7 +88,8 @@ impl VirtualHosts {
         }
         let is_valid = |name: &str| {
             let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-            (1..=64).contains(&name.len()) && name.chars().all(is_allowed)
+            let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+            starts_well && name.len() <= 64 && name.chars().all(is_allowed)
         };
         let mut seen = HashSet::new();
         let is_bad = |name: &&String| !is_valid(name) || !seen.insert(name.to_ascii_lowercase());

@@ -43,9 +43,9 @@ pub enum VirtualHostsError {
         /// Its fault.
         fault: Fault,
     },
-    /// A fault was asked for where the hosts are real.
-    #[error("only virtual hosts can be given faults; add --virtual-hosts")]
-    NotVirtual,
+    /// A fault was asked of a job or pool that has no virtual hosts, or not yet, or no longer.
+    #[error("there are no running virtual hosts to give a fault")]
+    NotRunning,
 }
 
 impl VirtualHostsError {

@@ -30,6 +30,12 @@ struct HydraSettings {
 }
 
 impl Entry {
+    /// The same entry for another host. `name` must be one that [`new`](Self::new) accepts.
+    pub(crate) fn with_name(mut self, name: &str) -> Self {
+        self.name = name.into();
+        self
+    }
+
     /// An entry for one host name or address, without a count.
     pub fn new(name: impl Into<String>) -> Result<Self, Fault> {
         let name = name.into();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rankrun_process::handoff::HandoffSender;
 use rankrun_process::lookup::find_on_path;
 use rankrun_proxy::LocalProxy;
-use rankrun_tree::bootstrap::{CustomCommand, Starter, is_in_slurm_step};
+use rankrun_tree::bootstrap::{CustomCommand, CustomLogin, Starter, is_in_slurm_step};
 use rankrun_tree::protocol::{Bootstrap, BootstrapConfig, PortRange, TreeSettings};
 
 use crate::hosts::{Allocation, Scheduler};
@@ -19,7 +19,7 @@ use crate::hosts::{Allocation, Scheduler};
 pub struct Launcher {
     /// As the user gave it. [`Self::config_in`] fills in the rest.
     pub(crate) config: BootstrapConfig,
-    custom: Option<CustomCommand>,
+    pub(crate) custom: Option<CustomCommand>,
     proxy: Option<PathBuf>,
     /// Shared by clones: the first to start a pool takes it.
     local_proxy: Arc<Mutex<Option<LocalProxy>>>,
@@ -77,7 +77,10 @@ impl Launcher {
         &mut self,
         command: impl Fn(&str, &[OsString]) -> Vec<OsString> + Send + Sync + 'static,
     ) -> &mut Self {
-        self.custom = Some(CustomCommand(Arc::new(command)));
+        self.custom = Some(CustomCommand(Arc::new(move |host, proxy| {
+            let (argv, is_cut) = (command(host, proxy), None);
+            Ok(CustomLogin { argv, is_cut })
+        })));
         self
     }
 

@@ -9,6 +9,7 @@ mod restarts;
 pub(crate) mod script;
 pub(crate) mod staging;
 mod streams;
+pub(crate) mod virtual_hosts;
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -40,6 +41,8 @@ pub struct Job {
     pub(crate) skip_this_host: bool,
     pub(crate) placement: Option<Placement>,
     pub(crate) launcher: Launcher,
+    pub(crate) virtual_hosts: Option<crate::VirtualHosts>,
+    pub(crate) faults: Vec<virtual_hosts::TimedFault>,
     pub(crate) join_pool: bool,
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) inherit: Option<Inherit>,
@@ -94,6 +97,8 @@ impl From<Program> for Job {
             skip_this_host: false,
             placement: None,
             launcher: Launcher::default(),
+            virtual_hosts: None,
+            faults: Vec::new(),
             join_pool: false,
             env: Vec::new(),
             inherit: None,
@@ -419,7 +424,7 @@ impl Job {
             cores: Vec::new(),
         };
         placement::PlacementRequest {
-            hosts: self.hosts.clone(),
+            hosts: self.hosts_or_virtual(),
             allocation: self.allocation.clone(),
             this_host: self.caller.host.clone(),
             ranks_per_host: self.ranks_per_host,

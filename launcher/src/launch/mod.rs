@@ -82,11 +82,15 @@ pub(crate) struct Launch {
 
 impl Launch {
     pub(crate) fn new(
-        job: Job,
+        mut job: Job,
         session: SessionClient,
         commands: Commands,
         events: UnboundedSender<Event>,
     ) -> Self {
+        if let Some(pool_hosts) = &session.pool_hosts {
+            job.virtual_hosts = pool_hosts.virtual_hosts.clone();
+        }
+        job.confine_to_virtual_hosts();
         Self {
             time_limit: job.time_limit,
             pinning: spec::pinning(&job),

@@ -52,11 +52,12 @@ impl Launch {
         let job = &self.job;
         Ok(PoolHosts {
             hosts,
-            is_listed: job.hosts.is_some() || job.allocation.is_some(),
+            is_listed: self.pinning.host_list || job.allocation.is_some(),
             allocation: job.allocation.as_ref().map(fingerprint),
             outer_job: enclosing_job(job),
             caller_context: CallerContext::here(),
             link_timeout: job.launcher.link_timeout,
+            virtual_hosts: job.virtual_hosts.clone(),
         })
     }
 

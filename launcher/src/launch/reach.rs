@@ -156,6 +156,9 @@ impl HostState {
 
 /// Which of `hosts` the launcher serves with a proxy that it forks.
 pub(super) fn local_hosts(job: &Job, hosts: &[Host]) -> Vec<bool> {
+    if job.virtual_hosts.is_some() {
+        return vec![false; hosts.len()];
+    }
     let must_leave = job.launcher.must_leave_own_step(job.allocation.as_ref());
     let is_local = |(host, is_this_machine): (&Host, bool)| {
         is_this_machine && host.user.is_none() && !(must_leave && host.node_id.is_some())

@@ -218,6 +218,10 @@ impl Launch {
         if (0..self.job.programs.len()).any(names_cpus) || self.job.pinning.allow_cpus.is_some() {
             return;
         }
+        // The same slot of every virtual host would stand for the same CPUs.
+        if pool_hosts.virtual_hosts.is_some() {
+            return;
+        }
         let has_own_cpus = self.session.caller_context.cpus.is_some();
         let parts = grants
             .iter()
@@ -242,7 +246,7 @@ fn uses_hosts_of(pool_hosts: &PoolHosts, job: &Job) -> bool {
 
 /// The pool's hosts with their slots. A host that the pool got without a count stays without one
 /// where a count would change the placement: if there are more ranks than slots, which bare names
-/// get in blocks, and if the number of ranks depends on the binding.
+/// get in blocks, and if the number of ranks depends on the binding. To spread a job, no host has one.
 fn host_list(pool_hosts: &PoolHosts, job: &Job) -> HostList {
     let size: Option<u64> = job.programs.iter().map(|p| p.ranks.map(u64::from)).sum();
     let stay_bare = match size {
@@ -265,10 +269,18 @@ fn host_list(pool_hosts: &PoolHosts, job: &Job) -> HostList {
         .hosts
         .values()
         .filter_map(|host| match host.host.slots {
+            _ if is_spread(job) => host.entry(),
             None if stay_bare => host.entry(),
             _ => Some(host.entry()?.with_slots(host.slots)),
         });
     entries.collect::<HostList>().bare_names_as_cores(true)
+}
+
+/// Whether the job's ranks go evenly over the hosts, however many slots each has. Virtual hosts are
+/// there to make a job span several.
+fn is_spread(job: &Job) -> bool {
+    let is_counted = |program: &crate::Program| program.ranks.is_some() && program.hosts.is_none();
+    job.virtual_hosts.is_some() && job.hosts.is_none() && job.programs.iter().all(is_counted)
 }
 
 fn moves_whole_hosts(job: &Job, needs: &RankNeeds) -> bool {
@@ -363,7 +375,7 @@ fn relocation_policy(
         || matches!(job.pinning.policy, Policy::ByRank(_))
     {
         RelocationPolicy::Nowhere
-    } else if request.ranks_per_host.is_some() || request.fill_hosts {
+    } else if request.ranks_per_host.is_some() || request.fill_hosts || is_spread(job) {
         RelocationPolicy::SameCounts
     } else if !has_counts {
         RelocationPolicy::Nowhere

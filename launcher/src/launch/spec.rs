@@ -138,7 +138,9 @@ pub(super) fn with_host_source(
     mut request: rankrun_pinning::BindRequest,
 ) -> rankrun_pinning::BindRequest {
     request.scheduled |= job.allocation.is_some();
-    request.host_list |= job.hosts.is_some() || job.programs.iter().any(|p| p.hosts.is_some());
+    let has_list = job.hosts.is_some() || job.programs.iter().any(|p| p.hosts.is_some());
+    // Virtual hosts share their CPUs, and each would bind its first rank to the same ones.
+    request.host_list |= has_list && job.virtual_hosts.is_none();
     request
 }
 

@@ -14,7 +14,8 @@ use crate::launch::find_pool_hosts;
 use crate::session::Session;
 use crate::session::dispatcher::SessionCall;
 use crate::session::launch_log::{EventHandler, LaunchLog};
-use crate::{Event, Failure, Job, Launcher, Notice, PoolEvent};
+use crate::session::virtual_hosts::FaultSchedule;
+use crate::{Event, Failure, Job, Launcher, Notice, PoolEvent, VirtualHosts};
 
 /// The hosts of a [`Pool`] that is yet to start, and the way to reach them.
 ///
@@ -87,6 +88,13 @@ impl PoolBuilder {
         self
     }
 
+    /// Makes virtual hosts for the pool, as [`Job::virtual_hosts`] does for a job. Unless they are
+    /// listed otherwise, each has a slot for each core. A job's ranks are spread evenly over them.
+    pub fn virtual_hosts(&mut self, hosts: VirtualHosts) -> &mut Self {
+        self.job.virtual_hosts(hosts);
+        self
+    }
+
     /// Calls `tell` with what the user should know of the pool itself, such as a lost host. It runs
     /// on the pool's runtime, and must not block.
     pub fn on_notice(&mut self, tell: impl Fn(Notice) + Send + Sync + 'static) -> &mut Self {
@@ -103,7 +111,7 @@ impl PoolBuilder {
 
     /// Starts a proxy on every host, and waits until all have answered.
     pub async fn start(&self) -> Result<Pool, Failure> {
-        let mut session = Session::start(&self.job, true)?;
+        let mut session = Session::start(&self.job, true).await?;
         let ((events, mut inbox), tell) = (unbounded_channel(), self.on_notice.clone());
         tokio::spawn(async move {
             while let Some(event) = inbox.recv().await {
@@ -112,8 +120,18 @@ impl PoolBuilder {
                 }
             }
         });
-        match find_pool_hosts(self.job.clone(), session.client(), events.clone()).await {
-            Ok(pool_hosts) => {
+        let mut job = self.job.clone();
+        if job.hosts.is_none() {
+            job.hosts = (job.hosts_or_virtual()).map(|all| all.bare_names_as_cores(true));
+        }
+        let started = async {
+            let faults = FaultSchedule::new(&job, session.virtual_hosts.clone(), events.clone())?;
+            let pool_hosts = find_pool_hosts(job, session.client(), events.clone()).await?;
+            Ok((pool_hosts, faults))
+        };
+        match started.await {
+            Ok((pool_hosts, mut faults)) => {
+                faults.start();
                 let slots = pool_hosts.hosts.values().map(|host| host.slots).sum();
                 let log = LaunchLog::new(slots, self.on_event.clone());
                 session.send(SessionCall::Log(Box::new(log)));
@@ -123,6 +141,7 @@ impl PoolBuilder {
                     launcher: self.job.launcher.clone(),
                     allocation: self.job.allocation.clone(),
                     listener: None,
+                    faults,
                 })
             }
             Err(failure) => {

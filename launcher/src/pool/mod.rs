@@ -12,8 +12,9 @@ pub use self::builder::PoolBuilder;
 use self::listener::PoolListener;
 use crate::hosts::{Allocation, HostList};
 use crate::session::dispatcher::SessionCall;
+use crate::session::virtual_hosts::{FaultSchedule, SessionHosts};
 use crate::session::{STOP_TIMEOUT, Session, WRITE_TIME};
-use crate::{Job, Launcher, PoolSummary, RunningJob};
+use crate::{Fault, Job, Launcher, PoolSummary, RunningJob, VirtualHostsError};
 
 /// Proxies that stay up from one job to the next, so that a job pays for no login.
 ///
@@ -48,6 +49,7 @@ pub struct Pool {
     launcher: Launcher,
     allocation: Option<Allocation>,
     listener: Option<PoolListener>,
+    faults: FaultSchedule,
 }
 
 impl Pool {
@@ -71,8 +73,12 @@ impl Pool {
     /// Starts `job` when it has its slots. It must be called inside a tokio runtime.
     ///
     /// A job that names no hosts gets the pool's. Hosts outside the pool may be named too; their
-    /// proxies are started by the pool's [`Launcher`], as the job's own is not used.
+    /// proxies are started by the pool's [`Launcher`], as the job's own is not used. A job that
+    /// asks for virtual hosts runs on the pool's, or outside the pool if that has none.
     pub fn spawn(&self, job: &Job) -> RunningJob {
+        if job.virtual_hosts.is_some() && self.session.virtual_hosts.is_none() {
+            return job.spawn();
+        }
         let mut job = job.clone();
         job.launcher = self.launcher.clone();
         job.allocation = job.allocation.or_else(|| self.allocation.clone());
@@ -127,8 +133,19 @@ impl Pool {
         self.session.send(SessionCall::Resume);
     }
 
+    /// As [`Controller::inject`](crate::Controller::inject), for the pool's virtual hosts.
+    pub fn inject(&self, fault: Fault, host: &str) -> Result<(), VirtualHostsError> {
+        SessionHosts::of(self.session.virtual_hosts.as_ref())?.inject(fault, host)
+    }
+
+    /// As [`Controller::restore`](crate::Controller::restore), for the pool's virtual hosts.
+    pub fn restore(&self, host: &str) -> Result<(), VirtualHostsError> {
+        SessionHosts::of(self.session.virtual_hosts.as_ref())?.restore(host)
+    }
+
     /// Ends the proxies, and with them any job that still runs, and waits until they are gone.
     pub async fn shut_down(self) {
+        drop(self.faults);
         self.session.shut_down().await;
     }
 }

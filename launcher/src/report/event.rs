@@ -191,6 +191,22 @@ pub enum Notice {
     },
     /// The pool that the job was to join cannot be used, for this reason.
     NoPool(String),
+    /// A virtual host is being given the fault that was [set for now](crate::Job::inject_after).
+    Injected {
+        /// The fault.
+        fault: crate::Fault,
+        /// The host.
+        host: String,
+    },
+    /// A virtual host did not get a fault that was set for it.
+    NotInjected {
+        /// The fault.
+        fault: crate::Fault,
+        /// The host.
+        host: String,
+        /// Why not.
+        why: String,
+    },
     /// A pool has lost one of its hosts.
     PoolLostHost {
         /// The host.
@@ -301,6 +317,12 @@ impl fmt::Display for Notice {
                 "running outside the pool that {} names: {why}",
                 crate::POOL_VARIABLE
             ),
+            Self::Injected { fault, host } => {
+                write!(f, "{host} is {}, as --inject asks", fault.participle())
+            }
+            Self::NotInjected { fault, host, why } => {
+                write!(f, "{host} was not {}: {why}", fault.participle())
+            }
             Self::PoolLostHost { host, cause } => {
                 write!(f, "the pool goes on without {host}: {cause}")
             }

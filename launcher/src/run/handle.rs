@@ -1,6 +1,6 @@
 //! Starts a launch, and gives its owner the handles that follow and control it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rankrun_tree::flow_control;
 use rankrun_tree::protocol::Depth;
@@ -10,7 +10,8 @@ use tokio::sync::oneshot;
 
 use crate::launch::{Command, RankCommand};
 use crate::session::SessionClient;
-use crate::{Event, Failure, Input, Job, Outcome, Stream, Survey};
+use crate::session::virtual_hosts::SessionHosts;
+use crate::{Event, Failure, Fault, Input, Job, Outcome, Stream, Survey, VirtualHostsError};
 
 impl Job {
     /// Starts the job, with proxies of its own. It must be called inside a tokio runtime.
@@ -87,15 +88,20 @@ impl RunningJob {
                 }
             }
         }
+        let virtual_hosts = Arc::new(OnceLock::new());
         tokio::spawn(super::run(
             job,
             session,
             (commands.clone(), commands_inbox),
             events,
+            virtual_hosts.clone(),
         ));
         Self {
             events: events_inbox,
-            controller: Controller(commands),
+            controller: Controller {
+                commands,
+                virtual_hosts,
+            },
             stdin,
             outcome: None,
         }
@@ -186,7 +192,11 @@ impl Drop for RunningJob {
 /// }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Controller(UnboundedSender<Command>);
+pub struct Controller {
+    commands: UnboundedSender<Command>,
+    /// Set once the job has a session with virtual hosts.
+    virtual_hosts: Arc<OnceLock<Arc<SessionHosts>>>,
+}
 
 impl Controller {
     /// Sends a signal to every rank. The job goes on, unless a rank dies of it.
@@ -217,7 +227,7 @@ impl Controller {
 
     /// Waits until no process of the job is left. Its last events may be yet to come.
     pub async fn ended(&self) {
-        self.0.closed().await;
+        self.commands.closed().await;
     }
 
     /// Looks at what every rank is doing, which takes a fifth of a second. `None` before the
@@ -243,7 +253,19 @@ impl Controller {
         self.send(Command::Resume);
     }
 
+    /// Gives one of the job's [virtual hosts](Job::virtual_hosts) a fault, and blocks for the moment
+    /// until that is in effect. The hosts run from [`Event::Placed`] to the end of the job.
+    pub fn inject(&self, fault: Fault, host: &str) -> Result<(), VirtualHostsError> {
+        SessionHosts::of(self.virtual_hosts.get())?.inject(fault, host)
+    }
+
+    /// Lets a paused virtual host go on, and reconnects one that is cut off. Within the
+    /// [link timeout](crate::Launcher::link_timeout), the job does not notice that it was away.
+    pub fn restore(&self, host: &str) -> Result<(), VirtualHostsError> {
+        SessionHosts::of(self.virtual_hosts.get())?.restore(host)
+    }
+
     fn send(&self, command: impl Into<Command>) {
-        let _ = self.0.send(command.into());
+        let _ = self.commands.send(command.into());
     }
 }

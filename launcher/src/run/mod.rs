@@ -18,7 +18,7 @@ mod startup;
 mod streams;
 mod supervise;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -28,15 +28,17 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::launch::{Commands, Failures, Launch, Purpose};
 use crate::placement::Placement;
 use crate::session::SessionClient;
+use crate::session::virtual_hosts::SessionHosts;
 use crate::{Event, Job, Outcome};
 
 /// Runs `job` through `client`, or else in the pool that it joins or in a session of its own. The
-/// last event is its outcome.
+/// last event is its outcome. `virtual_hosts` is given those of its session.
 async fn run(
     job: Job,
     client: Option<SessionClient>,
     commands: Commands,
     events: UnboundedSender<Event>,
+    virtual_hosts: Arc<OnceLock<Arc<SessionHosts>>>,
 ) {
     let start = Instant::now();
     if let Some(file) = job.events_file.as_ref().filter(|_| !job.has_output_files()) {
@@ -51,6 +53,9 @@ async fn run(
             Some(client) => (Launch::new(job, client, commands, events.clone()), None),
             None => Launch::join_session(job, commands, events.clone()).await?,
         };
+        if let Some(hosts) = &launch.session.virtual_hosts {
+            virtual_hosts.get_or_init(|| hosts.clone());
+        }
         registration = launch.session.register(&launch.job);
         restart::run_attempts(&mut launch).await
     };

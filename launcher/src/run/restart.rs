@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::streams::Streams;
 use super::supervise::{self, AttemptEnd};
 use crate::launch::{Failures, Launch, note_lost};
+use crate::session::virtual_hosts::FaultSchedule;
 use crate::{Event, Failure, Outcome, Restart};
 
 /// An attempt that ends sooner than this has failed at once.
@@ -32,7 +33,10 @@ pub(super) async fn run_attempts(launch: &mut Launch) -> Result<Outcome, Failure
 
 async fn run_on(launch: &mut Launch, streams: &mut Streams) -> Result<Outcome, Failures> {
     let (mut restarts, mut backoff) = (Vec::new(), Backoff::default());
+    let hosts = launch.session.virtual_hosts.clone();
+    let mut faults = FaultSchedule::new(&launch.job, hosts, launch.events.clone())?;
     let mut world = super::prepare_world(launch).await?;
+    faults.start();
     loop {
         let start = Instant::now();
         let mut end = supervise::run(launch, streams, world).await?;

@@ -24,6 +24,7 @@ use super::broker::BrokerNotice;
 use super::dispatcher::SessionCall;
 use super::pool_hosts::PoolHosts;
 use super::slots::{SlotAnswer, SlotRequest};
+use super::virtual_hosts::SessionHosts;
 use crate::placement::Host;
 use crate::{Job, Outcome};
 
@@ -179,6 +180,8 @@ pub(crate) struct SessionClient {
     pub(crate) pool_hosts: Option<Arc<PoolHosts>>,
     /// The affinity, niceness and limits of this process, where they differ from the pool's.
     pub(crate) caller_context: CallerContext,
+    /// The session's virtual hosts, if it has any and is in this process.
+    pub(crate) virtual_hosts: Option<Arc<SessionHosts>>,
 }
 
 impl SessionClient {
@@ -193,6 +196,7 @@ impl SessionClient {
             inbox,
             pool_hosts,
             caller_context: CallerContext::default(),
+            virtual_hosts: None,
         }
     }
 

@@ -18,7 +18,10 @@ pub(crate) async fn join(
 ) -> Result<(SessionClient, Option<Session>), Failure> {
     match join_pool(job, events).await? {
         Some(client) => Ok((client, None)),
-        None => Session::start(job, false).map(|session| (session.client(), Some(session))),
+        None => {
+            let session = Session::start(job, false).await?;
+            Ok((session.client(), Some(session)))
+        }
     }
 }
 
@@ -28,7 +31,8 @@ async fn join_pool(
     events: &UnboundedSender<Event>,
 ) -> Result<Option<SessionClient>, Failure> {
     let address = job.caller.variable(POOL_VARIABLE);
-    let Some(address) = address.filter(|address| job.join_pool && !address.is_empty()) else {
+    let may_join = job.join_pool && job.virtual_hosts.is_none();
+    let Some(address) = address.filter(|address| may_join && !address.is_empty()) else {
         return Ok(None);
     };
     let error = match socket::connect(&address.to_string_lossy(), job).await {

@@ -21,6 +21,7 @@ pub(crate) mod pool_hosts;
 pub(crate) mod run_index;
 pub(crate) mod slots;
 pub(crate) mod socket;
+pub(crate) mod virtual_hosts;
 #[cfg(test)]
 mod wire_format;
 
@@ -38,6 +39,7 @@ pub(crate) use self::client::{FromSession, HostState, SessionClient, ToSession};
 use self::dispatcher::{Dispatcher, SessionCall};
 pub(crate) use self::join::join;
 use self::pool_hosts::PoolHosts;
+use self::virtual_hosts::SessionHosts;
 use crate::{Event, Failure, Job};
 
 /// How long hosts get to confirm that their ranks are stopped.
@@ -52,16 +54,24 @@ pub(crate) struct Session {
     calls: UnboundedSender<SessionCall>,
     next_launch: Arc<AtomicU32>,
     pool_hosts: Option<Arc<PoolHosts>>,
+    pub(crate) virtual_hosts: Option<Arc<SessionHosts>>,
 }
 
 impl Session {
     /// A session with no proxies yet, which starts them with the launcher of `job`. `is_shared`
-    /// says that it will be a pool's.
-    pub(crate) fn start(job: &Job, is_shared: bool) -> Result<Self, Failure> {
-        let starter = job.launcher.starter(job.allocation.as_ref());
+    /// says that it will be a pool's. The job's virtual hosts are made here.
+    pub(crate) async fn start(job: &Job, is_shared: bool) -> Result<Self, Failure> {
+        let (virtual_hosts, mut launcher) = (SessionHosts::start(job).await?, job.launcher.clone());
+        if let Some(hosts) = &virtual_hosts {
+            launcher.custom = Some(hosts.clone().bootstrap());
+        }
+        let starter = launcher.starter(job.allocation.as_ref());
         let (starter, handoff) =
             starter.map_err(|error| Failure::system("start the proxies", &error))?;
-        Ok(Self::with_connector(starter, Some(handoff), is_shared))
+        Ok(Self {
+            virtual_hosts,
+            ..Self::with_connector(starter, Some(handoff), is_shared)
+        })
     }
 
     /// A session that reaches its proxies through `connector`. Without `handoff`, no launch can
@@ -77,6 +87,7 @@ impl Session {
             calls,
             next_launch: Arc::default(),
             pool_hosts: None,
+            virtual_hosts: None,
         }
     }
 
@@ -86,7 +97,9 @@ impl Session {
         let ((replies, inbox), calls) = (unbounded_channel(), self.calls.clone());
         self.send(SessionCall::Connect(launch, replies));
         let sender = ClientSender::InProcess { launch, calls };
-        SessionClient::new(sender, inbox, self.pool_hosts.clone())
+        let mut client = SessionClient::new(sender, inbox, self.pool_hosts.clone());
+        client.virtual_hosts = self.virtual_hosts.clone();
+        client
     }
 
     /// Makes this a pool's session: later clients must request slots on `pool_hosts`, and lost
@@ -104,6 +117,9 @@ impl Session {
     /// Ends the proxies, and any ranks that still run, and waits until they are gone.
     pub(crate) async fn shut_down(self) {
         self.call(SessionCall::ShutDown).await;
+        if let Some(hosts) = self.virtual_hosts {
+            hosts.remove().await;
+        }
     }
 
     pub(crate) fn send(&self, call: SessionCall) {

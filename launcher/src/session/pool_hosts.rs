@@ -27,6 +27,8 @@ pub(crate) struct PoolHosts {
     pub(crate) caller_context: CallerContext,
     /// The link timeout of the pool's proxies.
     pub(crate) link_timeout: std::time::Duration,
+    /// The pool's virtual hosts, to which all its launches are confined.
+    pub(crate) virtual_hosts: Option<crate::VirtualHosts>,
 }
 
 /// A host, and what the pool found out about it at its start.

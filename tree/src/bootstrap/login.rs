@@ -59,8 +59,9 @@ impl Logins {
         timeout: Duration,
     ) -> Result<Connection, LinkFailure> {
         let _permit = self.permit().await?;
-        let argv = custom.0(&target.host.name, &proxy_argv(&self.settings));
-        let connection = command::start(argv, None).await?;
+        let login = custom.0(&target.host.name, &proxy_argv(&self.settings))?;
+        let mut connection = command::start(login.argv, None).await?;
+        connection.link.is_cut = login.is_cut;
         self.await_greeting(connection, timeout).await
     }
 

@@ -81,12 +81,20 @@ fn proxy_argv(settings: &TreeSettings) -> Vec<OsString> {
     vec![settings.proxy.clone().into(), PROXY_FLAG.into()]
 }
 
-/// Given a host's name and a proxy's command line, gives a command line that runs it there, with
-/// its standard input and output passed through.
+/// Given a host's name and a proxy's command line, tells how to run it there.
 #[derive(Clone)]
 pub struct CustomCommand(pub Arc<CommandFor>);
 
-type CommandFor = dyn Fn(&str, &[OsString]) -> Vec<OsString> + Send + Sync;
+type CommandFor = dyn Fn(&str, &[OsString]) -> Result<CustomLogin, LinkFailure> + Send + Sync;
+
+/// How a [`CustomCommand`] starts one proxy.
+#[derive(Debug)]
+pub struct CustomLogin {
+    /// A command line that runs the proxy, with its standard input and output passed through.
+    pub argv: Vec<OsString>,
+    /// While this is true, the link carries nothing, as if its network were down.
+    pub is_cut: Option<tokio::sync::watch::Receiver<bool>>,
+}
 
 impl fmt::Debug for CustomCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

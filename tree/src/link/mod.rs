@@ -22,6 +22,7 @@ use crate::protocol::LinkFailure;
 use crate::protocol::codec;
 use crate::protocol::codec::{Frame, Message};
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::watch;
 
 /// The smallest and the largest read. The size grows while the link is busy.
 const READ_SIZES: (usize, usize) = (4 << 10, 256 << 10);
@@ -38,6 +39,8 @@ pub struct Link {
     raw: Option<RawWriter>,
     /// The lock between `writer` and a standby process.
     lock: Option<Arc<SharedWord>>,
+    /// While this is true, [`run`](Self::run) neither reads nor writes.
+    pub(crate) is_cut: Option<watch::Receiver<bool>>,
 }
 
 impl Link {
@@ -52,6 +55,7 @@ impl Link {
             unread: BytesMut::new(),
             raw: None,
             lock: None,
+            is_cut: None,
         }
     }
 
@@ -99,10 +103,23 @@ impl Link {
             let _ = write_frames(self.writer, outbox, self.lock).await;
             std::future::pending().await
         };
-        tokio::select! {
-            biased;
-            never = writing => never,
-            failure = read_frames(self.reader, self.unread, deliver) => failure,
+        let mut running = std::pin::pin!(async {
+            tokio::select! {
+                biased;
+                never = writing => never,
+                failure = read_frames(self.reader, self.unread, deliver) => failure,
+            }
+        });
+        let Some(mut is_cut) = self.is_cut else {
+            return running.await;
+        };
+        loop {
+            tokio::select! {
+                biased;
+                true = async { is_cut.wait_for(|&cut| cut).await.is_ok() } => {}
+                failure = &mut running => return failure,
+            }
+            let _ = is_cut.wait_for(|&cut| !cut).await;
         }
     }
 }

@@ -85,6 +85,9 @@ pub enum LinkFailure {
     /// What arrived is not rankrun's protocol.
     #[error("the link carried something other than rankrun's messages: {0}")]
     Junk(String),
+    /// The bootstrap knows that no proxy can be started there, for this reason.
+    #[error("{0}")]
+    Refused(String),
 }
 
 impl LinkFailure {

@@ -18,7 +18,7 @@ pub(super) const POOL: &str = "--pool";
 /// that differ.
 const LAUNCHER_VARIABLE: &str = "RANKRUN_POOL_LAUNCHER";
 
-/// The flags that `--pool` accepts, besides those of [`Group::Launch`].
+/// The flags that `--pool` accepts, besides those of [`Group::Launch`] and [`Group::VirtualHosts`].
 const FOR_A_POOL: &[&str] = &[
     POOL,
     "--np",
@@ -102,7 +102,8 @@ impl Flags {
             ));
         }
         let mut typed = section.flags.iter().chain(words);
-        match typed.find(|word| word.0 != Group::Launch && !is_among(word, FOR_A_POOL)) {
+        let is_of_its_groups = |word: &Word| matches!(word.0, Group::Launch | Group::VirtualHosts);
+        match typed.find(|word| !is_of_its_groups(word) && !is_among(word, FOR_A_POOL)) {
             Some(word) => Err(UsageError(format!(
                 "{} is not for --pool; give it to the launches in the script",
                 name(word).display()
@@ -135,7 +136,7 @@ impl Flags {
                 job.stdout(Output::Events);
             }
         }
-        if variables.is_inside_pool() {
+        if variables.is_inside_pool() && job.virtual_hosts_request().is_none() {
             let obeyed = variables.inherited(LAUNCHER_VARIABLE).unwrap_or_default();
             let obeyed = || obeyed.as_encoded_bytes().split(|&byte| byte == b'\n');
             let is_obeyed = |word: &Word| obeyed().any(|line| line == word.1.as_encoded_bytes());

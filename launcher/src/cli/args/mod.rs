@@ -27,6 +27,7 @@ mod staging;
 mod streams;
 mod table;
 mod values;
+mod virtual_hosts;
 mod words;
 
 use std::ffi::OsString;
@@ -292,6 +293,9 @@ fn resolve(
     endings.apply(&mut job, &variables)?;
     let launch: launch::Flags = table.read(Group::Launch, words)?;
     job.launcher(launch.launcher(has_framework, &variables, &mut notices)?);
+
+    let virtual_hosts: virtual_hosts::Flags = table.read(Group::VirtualHosts, words)?;
+    virtual_hosts.apply(&mut job, words, &mut notices)?;
 
     let staging: staging::Flags = table.read(Group::Staging, words)?;
     staging.apply(&mut job, &variables)?;

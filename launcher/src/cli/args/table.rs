@@ -27,6 +27,7 @@ pub(super) enum Group {
     Modes,
     Diagnosis,
     Staging,
+    VirtualHosts,
     Inert,
 }
 
@@ -45,6 +46,10 @@ const GROUPS: &[(Group, AddFlags)] = &[
     (Group::Modes, modes::Flags::augment_args),
     (Group::Diagnosis, super::diagnosis::Flags::augment_args),
     (Group::Staging, super::staging::Flags::augment_args),
+    (
+        Group::VirtualHosts,
+        super::virtual_hosts::Flags::augment_args,
+    ),
     (Group::Inert, inert::add_flags),
 ];
 

@@ -10,7 +10,7 @@ use rankrun_process::{Status, describe};
 use rankrun_tree::protocol::{FailureHint, HostError, LinkFailure, Phase, Stream};
 
 pub(crate) use self::wording::name_ranks;
-use crate::{RankExit, placement};
+use crate::{RankExit, VirtualHostsError, placement};
 
 /// The exit status for a bad command line or host file.
 pub const BAD_USAGE: u8 = 2;
@@ -143,6 +143,8 @@ pub enum Failure {
     Cancelled,
     /// The reader of this output stream has gone, as `head` does when it has read enough.
     BrokenPipe(Stream),
+    /// The job's virtual hosts cannot be made, or given the faults that it asks for.
+    VirtualHosts(VirtualHostsError),
     /// An operation of the launcher failed, such as a system call.
     System {
         /// The operation, worded to follow "cannot".
@@ -172,11 +174,13 @@ impl Failure {
                 host_error: HostError::NotExecutable { .. },
                 ..
             } => 126,
-            Self::Unreachable { .. }
+            Self::VirtualHosts(VirtualHostsError::Denied(_) | VirtualHostsError::System { .. })
+            | Self::Unreachable { .. }
             | Self::BadHosts { .. }
             | Self::HostLost { .. }
             | Self::Host { .. }
             | Self::System { .. } => OWN_FAILURE,
+            Self::VirtualHosts(_) => BAD_USAGE,
             Self::Ranks { status, .. } => status.code().max(1),
             // `MPI_Abort(comm, 0)` asks for a success; a code that only wraps to 0 does not.
             Self::Aborted { code: 0, .. } => 0,
@@ -206,6 +210,12 @@ impl Failure {
 }
 
 impl std::error::Error for Failure {}
+
+impl From<VirtualHostsError> for Failure {
+    fn from(error: VirtualHostsError) -> Self {
+        Self::VirtualHosts(error)
+    }
+}
 
 impl From<placement::Error> for Failure {
     fn from(error: placement::Error) -> Self {

@@ -148,6 +148,7 @@ impl Display for Failure {
             Self::BrokenPipe(stream) => {
                 write!(f, "the reader of the job's {} has gone", stream.name())
             }
+            Self::VirtualHosts(error) => write!(f, "{error}"),
             Self::System { action, error } => write!(f, "cannot {action}: {error}"),
         }
     }

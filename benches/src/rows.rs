@@ -70,6 +70,8 @@ pub(crate) enum Work {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Place {
     Here,
+    /// This many virtual hosts, which each launch makes and removes.
+    Virtual(usize),
     /// This many hosts, reached by the ssh stand-in.
     StandIn(usize),
     /// This many hosts, reached by ssh.
@@ -97,6 +99,8 @@ pub(crate) fn all() -> Vec<Row> {
         ("hosts-exchange", "100 hosts, ssh stand-in, 4 ranks each and the exchange", 4, Exchange, StandIn(100), Some(1.5)),
         ("ssh-true", "24 hosts, real ssh, 1 rank each", 1, True, Ssh(24), None),
         ("ssh-exchange", "24 hosts, real ssh, 4 ranks each and the exchange", 4, Exchange, Ssh(24), Some(1.15)),
+        ("virtual-3", "3 virtual hosts, 2 ranks each, made and removed; the aim is 100 ms", 2, True, Virtual(3), None),
+        ("virtual-100", "100 virtual hosts, 1 rank each, made and removed", 1, True, Virtual(100), None),
         ("slurm-3", "Slurm, 3 hosts, 2 ranks each", 2, True, Slurm(3), None),
         ("slurm-true", "Slurm, 100 hosts, 1 rank each", 1, True, Slurm(100), None),
         ("slurm-exchange", "Slurm, 100 hosts, 4 ranks each and the exchange", 4, Exchange, Slurm(100), None),
@@ -152,7 +156,7 @@ impl Row {
     /// For ssh, one more host than the row names: the launcher's, which gets no ranks.
     pub(crate) fn testbed(&self) -> Option<Testbed> {
         match self.place {
-            Place::Here => Some(Testbed::local()),
+            Place::Here | Place::Virtual(_) => Some(Testbed::local()),
             Place::StandIn(count) => Hosts::new(count + 1).stand_in().start(),
             // One more is the spare.
             Place::Ssh(count) if matches!(self.work, Work::Restart(_)) => {
@@ -229,6 +233,7 @@ impl Row {
         let peers = LAUNCHERS
             .into_iter()
             .filter(move |&peer| match (self.work, peer) {
+                _ if matches!(self.place, Place::Virtual(_)) => false,
                 (Work::Stage, _) => false,
                 (_, Mpi::SlurmPmi2) => is_slurm,
                 (Work::Hello(mpi) | Work::Spawn(mpi), _) => peer == mpi,
@@ -250,7 +255,7 @@ impl Row {
             });
         let peers = peers.filter(|peer| peer.launcher().exists());
         let has_floor = match self.work {
-            _ if matches!(self.place, Place::CallersJob(_)) => false,
+            _ if matches!(self.place, Place::CallersJob(_) | Place::Virtual(_)) => false,
             _ if is_slurm => self.work == Work::True,
             Work::True | Work::Bound | Work::Again | Work::Jobs => true,
             Work::Exchange | Work::Flood | Work::LabelledFlood | Work::Torch => true,

@@ -145,6 +145,10 @@ impl Subject {
             _ if let Place::Slurm(hosts) | Place::CallersJob(hosts) = row.place => {
                 self.in_job(hosts, row)
             }
+            _ if let Place::Virtual(hosts) = row.place => (
+                self.launcher(bed),
+                format!("--virtual-hosts {hosts} -ppn {each}"),
+            ),
             Self::Floor => return floor::command(row, hosts),
             Self::Torchrun => {
                 let flags = format!("-m torch.distributed.run --nproc-per-node {each} --no-python");

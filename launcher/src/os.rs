@@ -16,3 +16,4 @@ pub use rankrun_process::signals::{SignalStream, is_pending};
 pub use rankrun_process::spawn::c_string;
 pub use rankrun_process::threads::thread;
 pub use rankrun_proxy::PMIX_SERVER;
+pub use rankrun_virtual_hosts::cover_files;

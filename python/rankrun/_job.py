@@ -183,10 +183,10 @@ def _checked(signum: int) -> int:
 def run(args: Word | Sequence[Word], **options: Unpack[Options]) -> CompletedProcess:
     """Run `args` as a job and wait for it, as `subprocess.run` does for one process.
 
-    The keywords `ranks`, `hosts`, `ranks_per_host`, `cores_per_rank` and `gpus_per_rank` place the
-    ranks, and `flags` takes any further words of the command line. `check`, `env`, `cwd`, `input`,
-    `timeout`, `stdin`, `stdout`, `stderr`, `capture_output`, `text`, `encoding` and `errors` are
-    those of `subprocess.run`.
+    The keywords `ranks`, `hosts`, `virtual_hosts`, `ranks_per_host`, `cores_per_rank` and
+    `gpus_per_rank` place the ranks, and `flags` takes any further words of the command line.
+    `check`, `env`, `cwd`, `input`, `timeout`, `stdin`, `stdout`, `stderr`, `capture_output`,
+    `text`, `encoding` and `errors` are those of `subprocess.run`.
 
     Ctrl-C sends the ranks SIGINT, and raises `KeyboardInterrupt` once they have ended. A second
     one kills them.

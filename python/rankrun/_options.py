@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
 
     ranks: int | None
     hosts: Hosts | None
+    virtual_hosts: int | None
     ranks_per_host: int | None
     cores_per_rank: int | None
     gpus_per_rank: int | None
@@ -44,6 +45,7 @@ class Options(TypedDict, total=False):
 _FLAGS = {
     "ranks": "--np",
     "hosts": "--hosts",
+    "virtual_hosts": "--virtual-hosts",
     "ranks_per_host": "--ppn",
     "cores_per_rank": "--depth",
     "gpus_per_rank": "--gpus-per-rank",

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent import futures
 from subprocess import DEVNULL
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _dispatcher
 from ._dispatcher import log
@@ -41,7 +41,7 @@ class _PoolTask:
 
 
 class Pool:
-    """Runs many jobs on the scheduler's allocation, this machine, or `hosts`.
+    """Runs many jobs on the scheduler's allocation, this machine, `hosts`, or `virtual_hosts`.
 
     Jobs that run at the same time get different slots, and the others wait their turn. `flags`
     takes the flags of `rankrun --pool`. This raises `PoolError` if a host cannot be used.
@@ -54,9 +54,11 @@ class Pool:
         hosts: Hosts | None = None,
         *,
         slots_per_host: int | None = None,
+        virtual_hosts: int | None = None,
         flags: Sequence[Word] = (),
     ) -> None:
-        words = flags_for({"hosts": hosts, "ranks_per_host": slots_per_host, "flags": flags})
+        places = {"hosts": hosts, "ranks_per_host": slots_per_host, "virtual_hosts": virtual_hosts}
+        words = flags_for({**places, "flags": flags})
         dispatcher = self._dispatcher = _dispatcher.current()
         dispatcher.check_can_wait()
         number = self._number = next(dispatcher.numbers)
@@ -94,6 +96,14 @@ class Pool:
         # A forked child joins the pool as any other process does: by the address in its variables.
         job._start(options, self._environments, None if self._is_inherited else self._number)
         return job
+
+    def inject(self, fault: Literal["kill", "pause", "cut"], host: str) -> None:
+        """Kill, pause or cut off a virtual host, and return once that is in effect."""
+        self._dispatcher.own_runtime().inject(self._number, fault, host)
+
+    def restore(self, host: str) -> None:
+        """Let a paused virtual host go on, and reconnect one that is cut off."""
+        self._dispatcher.own_runtime().inject(self._number, None, host)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more jobs, and end the proxies after the last one.

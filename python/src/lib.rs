@@ -127,9 +127,7 @@ impl Runtime {
         }
         launch.job.output_events(output_events);
         let streams = Streams::connect(&mut launch, streams, output_events)?;
-        let ended = || PyRuntimeError::new_err("the pool has been shut down");
-        let pool = pool.map(|pool| self.tasks.pool(pool).ok_or_else(ended));
-        let pool = pool.transpose()?;
+        let pool = pool.map(|pool| self.pool(pool)).transpose()?;
         let messages = Messages::new(&environment.0, shows_failures);
         let task = self.tasks.add(task);
         self.handle
@@ -154,6 +152,19 @@ impl Runtime {
         self.tasks.order(task, Order::Terminate(signal));
     }
 
+    /// Gives a virtual host of the pool `task` a fault or, with `None`, restores it.
+    fn inject(&self, py: Python<'_>, task: u64, fault: Option<&str>, host: &str) -> PyResult<()> {
+        let refuse = |error: &dyn std::fmt::Display| PyValueError::new_err(error.to_string());
+        let fault = fault.map(str::parse::<rankrun::Fault>).transpose();
+        let fault = fault.map_err(|error| refuse(&error))?;
+        let handle = self.pool(task)?;
+        let done = py.detach(|| match fault {
+            Some(fault) => handle.pool.inject(fault, host),
+            None => handle.pool.restore(host),
+        });
+        done.map_err(|error| refuse(&error))
+    }
+
     /// Kills a job. A pool ends once its jobs have.
     fn end(&self, task: u64) {
         self.tasks.order(task, Order::End);
@@ -161,6 +172,11 @@ impl Runtime {
 }
 
 impl Runtime {
+    fn pool(&self, task: u64) -> PyResult<pool::PoolHandle> {
+        let ended = || PyRuntimeError::new_err("the pool has been shut down");
+        self.tasks.pool(task).ok_or_else(ended)
+    }
+
     /// Reads flags as the command does, and refuses those that only the command can obey.
     fn parse(
         &self,

@@ -46,5 +46,6 @@ mod terminals;
 mod testbed;
 mod torch;
 mod ulfm;
+mod virtual_hosts;
 mod watch;
 mod wrappers;

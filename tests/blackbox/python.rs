@@ -48,6 +48,11 @@ fn the_package_is_a_good_guest() {
 }
 
 #[test]
+fn virtual_hosts_take_faults() {
+    pytest("test_virtual_hosts.py");
+}
+
+#[test]
 fn jobs_and_pools_span_hosts() {
     let Some(bed) = Testbed::hosts(3) else { return };
     let Some(run) = python(&bed) else { return };

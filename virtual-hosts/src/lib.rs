@@ -18,11 +18,15 @@ use std::ffi::OsString;
 pub use self::description::{MAX_VIRTUAL_HOSTS, VirtualHosts};
 pub use self::error::{Denial, VirtualHostsError};
 pub use self::fault::{Fault, UnknownFault};
-pub use self::namespaces::address;
+pub use self::namespaces::{address, cover_files};
 pub use self::running::RunningHosts;
 
 /// The first argument of a helper process. The name of its role follows.
 pub const HELPER_FLAG: &str = "--rankrun-virtual-hosts";
+
+/// Set for a program that runs on a host made of namespaces. Such a host shares `/tmp`, so a file
+/// that must go with the host belongs in `/dev/shm`.
+pub const NAMESPACE_HOST_VARIABLE: &str = "RANKRUN_NAMESPACE_HOST";
 
 /// Runs the helper process that `args`, the arguments after [`HELPER_FLAG`], ask for, and exits.
 /// The process must have one thread.

@@ -5,6 +5,9 @@ use std::time::Duration;
 use crate::hosts::{Entry, HostList, ThisHost};
 use crate::{Fault, Job, VirtualHosts};
 
+/// Makes a rank that waits give up its CPU.
+const OPEN_MPI_YIELDS: &str = "OMPI_MCA_mpi_yield_when_idle";
+
 /// A fault that a virtual host is to get at a set time.
 #[derive(Clone, Debug)]
 pub(crate) struct TimedFault {
@@ -64,8 +67,8 @@ impl Job {
         (self.hosts.clone()).or_else(|| self.virtual_hosts.as_ref().map(all))
     }
 
-    /// Drops what refers to real hosts, if the job's are virtual: its allocation, and any name of
-    /// this machine. Test suites often write `-host localhost`, which becomes the first host.
+    /// Adapts the job to its virtual hosts, if it has any. It loses its allocation, and any name of
+    /// this machine becomes the first host, since test suites often write `-host localhost`.
     pub(crate) fn confine_to_virtual_hosts(&mut self) {
         let Some((hosts, first)) =
             (self.virtual_hosts.as_ref()).and_then(|hosts| Some((hosts, hosts.names().first()?)))
@@ -73,6 +76,10 @@ impl Job {
             return;
         };
         self.allocation = None;
+        // No host can tell that the ranks of all hosts together outnumber the CPUs.
+        if self.caller.variable(OPEN_MPI_YIELDS).is_none() {
+            self.env.insert(0, (OPEN_MPI_YIELDS.into(), "1".into()));
+        }
         let own_lists = self.programs.iter_mut().map(|program| &mut program.hosts);
         for list in own_lists.chain([&mut self.hosts]).flatten() {
             let names = list.names().map(|name| (name, false));

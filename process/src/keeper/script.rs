@@ -43,6 +43,8 @@ pub struct ScriptSpec<'a> {
     pub start_variable: &'a str,
     /// The descendants that are asked to stop before they are killed.
     pub graceful: GracefulStop,
+    /// A folder that only the script uses. The keeper removes it at the end.
+    pub scratch: Option<&'a Path>,
     /// Tells the user something. It is called in the keeper.
     pub notify: fn(ScriptNotice),
 }
@@ -126,6 +128,7 @@ impl KeptScript {
         drop(socket);
         let _ = keep(keepers_end, spec);
         orphans::kill_descendants(graceful);
+        let _ = spec.scratch.map(std::fs::remove_dir_all);
         exit(0)
     }
 
@@ -233,7 +236,9 @@ fn keep(socket: UnixStream, spec: ScriptSpec<'_>) -> io::Result<()> {
 fn start_script(spec: ScriptSpec<'_>, value: &str, mask: SigSet) -> Result<Pid, ScriptError> {
     let (name, args) =
         (spec.command.split_first()).ok_or(ScriptError::NotFound(OsString::new()))?;
-    let path = std::env::var_os("PATH").unwrap_or_else(|| lookup::DEFAULT_PATH.into());
+    let own_path = spec.variables.iter().find(|(name, _)| *name == "PATH");
+    let path = own_path.map_or_else(|| std::env::var_os("PATH"), |(_, path)| Some(path.clone()));
+    let path = path.unwrap_or_else(|| lookup::DEFAULT_PATH.into());
     let directories = std::env::split_paths(&path).chain([PathBuf::from(".")]);
     let program = lookup::find_program(name, directories, Path::new(""))
         .ok_or_else(|| ScriptError::NotFound(name.clone()))?;

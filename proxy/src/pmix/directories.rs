@@ -61,7 +61,11 @@ impl Directories {
     /// Makes and locks them. The temporary one goes in the first place that can take it, because
     /// the caller's `TMPDIR` may not exist here.
     pub(super) fn make(shm_path: Option<PathBuf>, tmpdir: Option<&Path>) -> io::Result<Self> {
-        let chosen = tmpdir.filter(|path| path.is_absolute());
+        // If a virtual host is killed, only its `/dev/shm` goes with it.
+        let chosen = match std::env::var_os(rankrun_virtual_hosts::NAMESPACE_HOST_VARIABLE) {
+            Some(_) => Some(Path::new(SHM_ROOT)),
+            None => tmpdir.filter(|path| path.is_absolute()),
+        };
         let mut places = chosen.into_iter().chain(["/tmp", SHM_ROOT].map(Path::new));
         let place = places.find(|place| is_writable(place));
         let place = place.ok_or_else(|| io::Error::other("neither TMPDIR nor /tmp is writable"))?;

@@ -36,7 +36,9 @@ pub(crate) fn enter(mut args: impl Iterator<Item = OsString>) -> io::Result<u8> 
     let ForkResult::Parent { child } = fork()? else {
         if let ForkResult::Child = fork()? {
             setsid()?;
-            to_parent.write_all(&[run(Command::new(program).args(args))])?;
+            let mut command = Command::new(program);
+            command.args(args).env(crate::NAMESPACE_HOST_VARIABLE, "1");
+            to_parent.write_all(&[run(&mut command)])?;
         }
         exit(0)
     };

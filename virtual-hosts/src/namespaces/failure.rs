@@ -23,6 +23,7 @@ pub(super) struct StepFailure {
 pub(super) enum Step {
     MakeNamespaces,
     MapIds,
+    /// Mounting `/proc` and `/sys`, or writing there.
     MountKernelFiles,
     /// A mount at this place.
     Mount(String),
@@ -51,7 +52,7 @@ impl Step {
         match self {
             Self::MakeNamespaces => "make namespaces".into(),
             Self::MapIds => "set up a user namespace".into(),
-            Self::MountKernelFiles => "mount /proc and /sys".into(),
+            Self::MountKernelFiles => "set up /proc and /sys".into(),
             Self::Mount(place) => format!("mount {place}"),
             Self::MakeInterface => "make a veth interface".into(),
             Self::ConfigureNetwork => "configure the network".into(),
@@ -99,7 +100,7 @@ impl StepFailure {
                 let (value, setting) = limits.min_by_key(|(value, _)| *value)?;
                 Some(Denial::Limit { setting, value })
             }
-            (Step::MountKernelFiles, Errno::EPERM) => Some(Denial::MaskedPaths),
+            (Step::MountKernelFiles, Errno::EPERM | Errno::EROFS) => Some(Denial::MaskedPaths),
             // A user's own mount may fail for the permissions of its files.
             (Step::Mount(place), Errno::EACCES) if place != "/" => None,
             (step, Errno::EPERM | Errno::EACCES) => Some(match step {

@@ -87,7 +87,7 @@ fn next_request(owner: &mut Channel, parent: Pid) -> Option<Request> {
 
 /// Adds each host to `inits` as it is started, and waits until all are up.
 fn make_hosts(hosts: &VirtualHosts, inits: &mut Vec<Init>) -> StepResult<()> {
-    leave_namespaces()?;
+    leave_namespaces(CloneFlags::CLONE_NEWNET)?;
     mounts::prepare_shared(hosts)?;
     network::become_router()?;
     for index in 0..hosts.names.len() {
@@ -109,12 +109,12 @@ fn make_hosts(hosts: &VirtualHosts, inits: &mut Vec<Init>) -> StepResult<()> {
     inits.iter_mut().try_for_each(is_up)
 }
 
-/// Moves this process to a network and mounts of its own.
+/// Moves this process to mounts of its own, and to new namespaces of the `other` kinds.
 ///
 /// Root needs no user namespace for that, and in one it would lose its rights to other users'
 /// files. Anyone else gets one with only their own ids, which keep their numbers.
-fn leave_namespaces() -> StepResult<()> {
-    let kinds = CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET;
+pub(super) fn leave_namespaces(other: CloneFlags) -> StepResult<()> {
+    let kinds = CloneFlags::CLONE_NEWNS | other;
     let (user, group) = (geteuid(), getegid());
     if user.is_root() {
         match unshare(kinds) {

@@ -43,6 +43,19 @@ pub(crate) const ENTER: &str = "enter";
 
 const MAKE: &str = "make virtual hosts";
 
+/// Shows the file `with` in place of each of `files`, to this process and its later children only.
+///
+/// The process must have one thread. Unless it is root's, it moves to a user namespace, in which
+/// programs such as `sudo` cannot change their user.
+pub fn cover_files(files: &[PathBuf], with: &Path) -> Result<(), VirtualHostsError> {
+    let cover = || {
+        holder::leave_namespaces(nix::sched::CloneFlags::empty())?;
+        mounts::stop_propagation()?;
+        files.iter().try_for_each(|file| mounts::bind(with, file))
+    };
+    cover().map_err(|failure| failure.explain())
+}
+
 #[derive(Debug)]
 pub(crate) struct Namespaces {
     executable: PathBuf,

@@ -5,6 +5,7 @@
 
 use std::fmt::Write;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use nix::mount::{MsFlags, mount};
@@ -32,10 +33,14 @@ const NO_PROGRAMS: MsFlags = MsFlags::MS_NOSUID
     .union(MsFlags::MS_NODEV)
     .union(MsFlags::MS_NOEXEC);
 
+/// Keeps the mounts of a new namespace from the machine. What the machine mounts later, as an
+/// automounter does, still arrives.
+pub(super) fn stop_propagation() -> StepResult<()> {
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE).during(step("/"))
+}
+
 pub(super) fn prepare_shared(hosts: &VirtualHosts) -> StepResult<()> {
-    // What the machine mounts later, as an automounter does, still arrives.
-    let one_way = MsFlags::MS_REC | MsFlags::MS_SLAVE;
-    mount(NONE, "/", NONE, one_way, NONE).during(step("/"))?;
+    stop_propagation()?;
     empty(SCRATCH)?;
     fs::create_dir(format!("{SCRATCH}/sys")).during(step(SCRATCH))?;
     replace("hosts", &host_table(hosts))?;
@@ -84,7 +89,6 @@ fn with_hosts_from_files(nsswitch: &str) -> String {
 
 /// Covers the file `name` in `/etc` with `text`.
 fn replace(name: &str, text: &str) -> StepResult<()> {
-    use std::os::unix::fs::PermissionsExt;
     let (source, place) = (format!("{SCRATCH}/{name}"), format!("/etc/{name}"));
     fs::write(&source, text).during(step(&place))?;
     fs::set_permissions(&source, fs::Permissions::from_mode(0o644)).during(step(&place))?;
@@ -96,7 +100,7 @@ fn empty(folder: impl AsRef<Path>) -> StepResult<()> {
     mount(Some("tmpfs"), folder, Some("tmpfs"), flags, NONE).during(step(folder))
 }
 
-fn bind(from: impl AsRef<Path>, to: impl AsRef<Path>) -> StepResult<()> {
+pub(super) fn bind(from: impl AsRef<Path>, to: impl AsRef<Path>) -> StepResult<()> {
     let (to, flags) = (to.as_ref(), MsFlags::MS_BIND | MsFlags::MS_REC);
     mount(Some(from.as_ref()), to, NONE, flags, NONE).during(step(to))
 }

@@ -5,6 +5,7 @@
 mod binding_map;
 mod entry;
 mod events;
+mod launcher_names;
 mod mpir;
 mod pool;
 mod pool_events;

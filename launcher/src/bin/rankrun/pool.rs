@@ -13,6 +13,7 @@ use rankrun::os::{Clock, KeptScript, Leftovers, PMIX_SERVER, ScriptNotice, Scrip
 use rankrun::{Failure, Job, OWN_FAILURE, POOL_VARIABLE, Pool, PoolBuilder, PoolSummary};
 use tokio::io::AsyncReadExt;
 
+use crate::launcher_names::LauncherNames;
 use crate::pool_events::PoolEventFile;
 use crate::print_message;
 use crate::signals::{SignalAction, Signals, stop_self};
@@ -20,12 +21,23 @@ use rankrun::cli::LaunchOptions;
 
 /// Runs the pool to its end. It forks, so no thread may have been started.
 pub(crate) fn run(launch: &LaunchOptions, script: &PoolScript) -> io::Result<u8> {
+    let names = launch
+        .job
+        .virtual_hosts_request()
+        .map(|_| LauncherNames::take_over());
+    let names = match names.transpose() {
+        Ok(names) => names.unwrap_or_default(),
+        Err(failure) => return Ok(print_message(&failure, failure.code())),
+    };
+    let mut variables = script.variables.clone();
+    variables.extend(names.path().map(|path| ("PATH", path)));
     // This forks the keeper. The script starts once it is given the pool's address.
     let script = KeptScript::prepare(ScriptSpec {
         command: &script.command,
-        variables: &script.variables,
+        variables: &variables,
         start_variable: POOL_VARIABLE,
         graceful: PMIX_SERVER,
+        scratch: names.folder(),
         notify: print_notice,
     })?;
     rankrun::make_room_for_descriptors();
@@ -75,6 +87,13 @@ async fn serve_and_report(launch: &LaunchOptions, script: &KeptScript) -> io::Re
     let (code, summary) = serve(&launch.job, &builder, script, &mut signals).await?;
     if let Some(summary) = summary.as_ref().filter(|_| launch.summary) {
         print_message(summary, 0);
+    }
+    let is_unused = summary.as_ref().is_some_and(|it| it.launches() == 0);
+    if is_unused && code == 0 && launch.job.virtual_hosts_request().is_some() {
+        print_message(
+            "nothing ran on the virtual hosts, because the script made no launch with rankrun; put the folder of its mpirun or mpiexec on PATH",
+            0,
+        );
     }
     let is_written = match events {
         Some(file) => {

@@ -1,0 +1,98 @@
+//! Makes `mpirun` and `mpiexec` mean rankrun for the script of a pool on virtual hosts.
+//!
+//! `PATH` alone would not do. CMake writes its launcher's full path into the tests, which would then
+//! pass on one host without a word. So rankrun is mounted over the launchers that `PATH` has, for
+//! this process and its descendants only. A temporary folder supplies the names that remain.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use rankrun::Failure;
+use rankrun::os::cover_files;
+
+const NAMES: [&str; 2] = ["mpirun", "mpiexec"];
+/// Hydra's and Debian's endings for those names.
+const ENDINGS: [&str; 4] = ["", ".hydra", ".mpich", ".openmpi"];
+
+/// The temporary folder, if one is needed. Dropping this removes it.
+#[derive(Default)]
+pub(crate) struct LauncherNames(Option<PathBuf>);
+
+impl LauncherNames {
+    /// No thread may have been started.
+    pub(crate) fn take_over() -> Result<Self, Failure> {
+        let failure = |error| Failure::system("make mpirun and mpiexec run rankrun", &error);
+        let rankrun = env::current_exe().map_err(failure)?;
+        let names = NAMES.map(|name| ENDINGS.map(|ending| format!("{name}{ending}")));
+        let found = names.iter().flatten().flat_map(|name| files_on_path(name));
+        let mut launchers = BTreeSet::from_iter(found.filter(|file| is_launcher(file)));
+        launchers.remove(&rankrun);
+        let is_missing = |name: &&str| {
+            let first = files_on_path(name).into_iter().next();
+            !first.is_some_and(|file| file == rankrun || launchers.contains(&file))
+        };
+        let missing = Vec::from_iter(NAMES.into_iter().filter(is_missing));
+        if !launchers.is_empty() {
+            cover_files(&Vec::from_iter(launchers), &rankrun)?;
+        }
+        match missing.is_empty() {
+            true => Ok(Self::default()),
+            false => Self::link(&missing, &rankrun).map_err(failure),
+        }
+    }
+
+    fn link(names: &[&str], rankrun: &Path) -> io::Result<Self> {
+        let name = format!("rankrun-bin-{:016x}", RandomState::new().hash_one(0));
+        // A colon would split the entry of `PATH`.
+        let is_usable = |place: &PathBuf| {
+            place.is_absolute() && place.is_dir() && env::join_paths([place]).is_ok()
+        };
+        let place = Some(env::temp_dir()).filter(is_usable);
+        let folder = place.unwrap_or("/tmp".into()).join(name);
+        fs::DirBuilder::new().mode(0o700).create(&folder)?;
+        let made = Self(Some(folder.clone()));
+        for name in names {
+            symlink(rankrun, folder.join(name))?;
+        }
+        Ok(made)
+    }
+
+    /// The script's `PATH`, if it must differ from ours.
+    pub(crate) fn path(&self) -> Option<OsString> {
+        let mut path = OsString::from(self.0.as_ref()?);
+        path.push(":");
+        path.push(own_path());
+        Some(path)
+    }
+
+    pub(crate) fn folder(&self) -> Option<&Path> {
+        self.0.as_deref()
+    }
+}
+
+impl Drop for LauncherNames {
+    fn drop(&mut self) {
+        let _ = self.folder().map(fs::remove_dir_all);
+    }
+}
+
+fn own_path() -> OsString {
+    env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into())
+}
+
+/// Every file that `name` leads to on `PATH`, in order, with links resolved.
+fn files_on_path(name: &str) -> Vec<PathBuf> {
+    let path = own_path();
+    let files = env::split_paths(&path).filter_map(|folder| folder.join(name).canonicalize().ok());
+    files.filter(|file| file.is_file()).collect()
+}
+
+/// A site's `mpiexec` may be a link to a program with other uses, such as `srun`.
+fn is_launcher(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    name == "orterun" || NAMES.iter().any(|start| name.starts_with(start))
+}

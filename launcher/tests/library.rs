@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use rankrun::placement::{Host, Placement, Run};
 use rankrun::{
-    Bootstrap, Event, Failure, Input, Job, Launcher, Notice, Pool, RunningJob, Status, blocking,
+    Bootstrap, Event, Failure, Fault, Input, Job, Launcher, Notice, Pool, RunningJob, Status,
+    VirtualHosts, VirtualHostsError, blocking,
 };
 use tokio::io::AsyncWriteExt;
 
@@ -370,5 +371,46 @@ fn an_outcome_is_the_last_attempts_and_tells_of_the_earlier_ones() {
         let earlier = done.outcome.restarts.iter();
         let earlier = earlier.map(|restart| (restart.number, restart.failures[0].code()));
         assert!(earlier.eq([(1, 2), (2, 1)]));
+    });
+}
+
+#[test]
+fn a_virtual_host_gets_faults_at_chosen_moments() {
+    // Nothing listens, so a refusal is the other host's answer.
+    let knock = r#"[ $PMI_RANK = 0 ] || exec sleep 600
+        while read -r seconds; do
+            timeout $seconds bash -c 'until { : <> /dev/tcp/host2/9; } 2>&1 | grep -q refused; do :; done'
+            echo $?
+        done"#;
+    run(async {
+        let mut job = sh(2, knock);
+        let job = job.virtual_hosts(VirtualHosts::new(2)).stdin(Input::Piped);
+        let mut job = job.spawn();
+        let (controller, mut stdin) = (job.controller(), job.take_stdin().unwrap());
+        loop {
+            match job.next_event().await.unwrap() {
+                Event::Started { .. } => break,
+                Event::Failed(Failure::VirtualHosts(VirtualHostsError::Denied(why))) => {
+                    assert!(std::env::var_os("CI").is_none(), "{why}");
+                    return writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+                }
+                _ => {}
+            }
+        }
+        let mut answers_within = async |seconds: &str| {
+            stdin.write_all(seconds.as_bytes()).await.unwrap();
+            next_line(&mut job).await == "0"
+        };
+        assert!(answers_within("60\n").await);
+        controller.inject(Fault::Cut, "host2").unwrap();
+        assert!(!answers_within("0.2\n").await);
+        controller.restore("host2").unwrap();
+        assert!(answers_within("60\n").await);
+
+        controller.inject(Fault::Kill, "host2").unwrap();
+        let failures = job.wait().await.failures;
+        assert!(matches!(&failures[..], [Failure::HostLost { hosts, .. }] if hosts == &["host2"]));
+        let late = controller.inject(Fault::Kill, "host1");
+        assert_eq!(late, Err(VirtualHostsError::NotRunning));
     });
 }

@@ -22,7 +22,7 @@ impl Job {
     /// They are the job's default hosts, and its host lists may name no others. `localhost` means
     /// the first. A scheduler's allocation and the launcher's bootstrap are not used.
     ///
-    /// ```standalone_crate
+    /// ```no_run
     /// use rankrun::{Event, Fault, Job, VirtualHosts, blocking};
     ///
     /// fn main() -> Result<(), rankrun::VirtualHostsError> {

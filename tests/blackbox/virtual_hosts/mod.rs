@@ -116,43 +116,40 @@ fn root_keeps_its_rights_and_changes_nothing_on_the_machine() {
     bed.sh(script).run().success().prints("1234\n");
 }
 
-for_libraries!(libraries_see_separate_hosts_and_use_tcp);
-fn libraries_see_separate_hosts_and_use_tcp(mpi: Mpi) -> Option<()> {
+/// rankrun as a user who is not root, and who can read `mpi` even if it is in root's home.
+fn rankrun_with<'bed>(bed: &'bed Testbed, mpi: Mpi) -> Run<'bed> {
+    let prefix = mpi.prefix();
+    if bed.command("ls").arg(&prefix).unprivileged().run().code == 0 {
+        return rankrun(bed, "").mpi(mpi);
+    }
+    // In mounts of its own, only the library is left of the folder that it is under.
+    let reveal = r#"top=/$(echo "$0" | cut -d / -f 2)
+        mkdir -p keep && mount --bind "$0" keep && mount -t tmpfs -o mode=755 none "$top" &&
+        mkdir -p "$0" && mount --move keep "$0" &&
+        exec setpriv --reuid 65534 --regid 65534 --clear-groups rankrun "$@""#;
+    let run = bed.command("unshare").args(["--mount", "sh", "-c", reveal]);
+    run.arg(prefix).mpi(mpi)
+}
+
+for_libraries!(libraries_see_separate_hosts_and_use_the_network);
+fn libraries_see_separate_hosts_and_use_the_network(mpi: Mpi) -> Option<()> {
     let bed = testbed()?;
     let program = bed.compile_with_mpich4_finalize_stub(mpi, "placement.c")?;
-    // The libraries may be in a home that only root can enter, so show them at the same path.
-    let prefix = mpi.prefix();
-    let reveal = r#"top=/$(echo "$0" | cut -d / -f 2)
-        [ $(id -u) = 0 ] || exec "$@"
-        [ $top = /usr ] || { mkdir keep && mount --bind "$0" keep && mount -t tmpfs -o mode=755 none $top &&
-            mkdir -p "$0" && mount --move keep "$0"; } || exit
-        exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@""#;
-    let is_hidden = bed.command("ls").arg(&prefix).unprivileged().run().code != 0;
-    let run = match is_hidden {
-        true => (bed.command("unshare"))
-            .args(["--mount", "sh", "-c", reveal])
-            .arg(&prefix)
-            .arg("rankrun"),
-        false => rankrun(&bed, ""),
-    };
-    // Each host has accepted or made connections, and has received data from the others.
-    let rank = r#"$0 && [ $(id -u) != 0 ] && [ $(cat /sys/class/net/eth0/statistics/rx_packets) -gt 3 ] &&
-        awk '/^Tcp: [0-9]/ { exit $6 + $7 == 0 }' /proc/net/snmp"#;
     let line = |rank: u32| format!("{rank} 6 host{} {} 2 0", rank / 2 + 1, rank % 2);
-    run.args([
-        "--virtual-hosts",
-        "3",
-        "-ppn",
-        "2",
-        "sh",
-        "-c",
-        rank,
-        &program,
-    ])
-    .mpi(mpi)
-    .run()
-    .success()
-    .lines((0..6).map(line));
+    rankrun_with(&bed, mpi)
+        .args(["--virtual-hosts", "3", "-ppn", "2", &program])
+        .run()
+        .success()
+        .lines((0..6).map(line));
+
+    let program = bed.compile_with_mpich4_finalize_stub(mpi, "broadcast.c")?;
+    let has_received =
+        "$0 && echo $(hostname) $(($(cat /sys/class/net/eth0/statistics/rx_bytes) >= 8 << 20))";
+    rankrun_with(&bed, mpi)
+        .args(["--virtual-hosts", "2", "sh", "-c", has_received, &program])
+        .run()
+        .success()
+        .lines(["host1 0", "host2 1"]);
     Some(())
 }
 

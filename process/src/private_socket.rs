@@ -11,6 +11,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use tokio::net::unix::UCred;
 use tokio::net::{UnixListener, UnixStream};
 
 /// How long to wait before trying again, when descriptors or the listener's queue have run out.
@@ -70,13 +71,28 @@ fn address(name: &str) -> String {
 }
 
 fn admit(stream: UnixStream) -> io::Result<UnixStream> {
-    match stream.peer_cred()?.uid() {
-        uid if uid == nix::unistd::geteuid().as_raw() => Ok(stream),
+    let peer = stream.peer_cred()?;
+    match peer.uid() {
+        uid if uid == nix::unistd::geteuid().as_raw() && !is_unmapped(&peer) => Ok(stream),
         uid => Err(io::Error::new(
             io::ErrorKind::PermissionDenied,
             format!("it belongs to another user (uid {uid})"),
         )),
     }
+}
+
+/// Whether `peer` only seems to be `nobody`, as every user does who has no id in our user namespace.
+/// The right to signal it follows the true ids.
+fn is_unmapped(peer: &UCred) -> bool {
+    const NOBODY: u32 = 65534;
+    // Outside any user namespace, all ids are mapped.
+    let maps_all = |map: String| map.contains(&u32::MAX.to_string());
+    if peer.uid() != NOBODY || std::fs::read_to_string("/proc/self/uid_map").map_or(true, maps_all)
+    {
+        return false;
+    }
+    let pid = peer.pid().filter(|&pid| pid > 0);
+    pid.is_none_or(|pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None).is_err())
 }
 
 /// Sends a number over any Unix socket, and with it a copy of `fd`.

@@ -7,7 +7,7 @@ mod refusals;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use rankrun_tests::{Mpi, Run, Signal, Testbed, eventually, require};
+use rankrun_tests::{Mpi, Run, Signal, Testbed, eventually, has_line, require};
 
 use crate::libraries::for_libraries;
 
@@ -105,6 +105,25 @@ fn ranks_keep_the_users_id_files_environment_and_input() {
 }
 
 #[test]
+fn an_exported_hostname_is_the_hosts_own() {
+    let Some(bed) = testbed() else { return };
+    let run = rankrun(&bed, "--virtual-hosts 2 printenv HOSTNAME").env("HOSTNAME", "outside");
+    run.run().success().lines(["host1", "host2"]);
+}
+
+#[test]
+fn a_machine_may_mount_proc_and_sys_with_any_rule_for_access_times() {
+    let Some(bed) = testbed() else { return };
+    let Some(()) = require(nix::unistd::geteuid().is_root(), "root") else {
+        return;
+    };
+    let script = "mount -o remount,bind,noatime /proc && mount -o remount,bind,strictatime /sys &&
+        exec setpriv --reuid 65534 --regid 65534 --clear-groups rankrun --virtual-hosts 1 hostname";
+    let run = bed.command("unshare").args(["--mount", "sh", "-c", script]);
+    run.run().success().prints("host1\n");
+}
+
+#[test]
 fn root_keeps_its_rights_and_changes_nothing_on_the_machine() {
     let Some(bed) = testbed() else { return };
     let Some(()) = require(nix::unistd::geteuid().is_root(), "root") else {
@@ -151,6 +170,20 @@ fn libraries_see_separate_hosts_and_use_the_network(mpi: Mpi) -> Option<()> {
         .success()
         .lines(["host1 0", "host2 1"]);
     Some(())
+}
+
+#[test]
+fn ranks_spawn_children_on_other_hosts() {
+    let Some(bed) = testbed() else { return };
+    for (mpi, pool) in [(Mpi::Mpich5, ""), (Mpi::OpenMpi5, "--pool -- mpiexec")] {
+        let Some(program) = bed.compile(mpi, "dynamic.c") else {
+            return;
+        };
+        let args = format!("--virtual-hosts 3 {pool} -n 1 {program} spawn 1 host=host3");
+        let run = rankrun_with(&bed, mpi).args(args.split_whitespace()).run();
+        run.status(0);
+        has_line(&run.stdout, &["host3", "met", "2"]);
+    }
 }
 
 /// 9,900 pairs of neighbours would overflow the kernel's table, were the hosts on a bridge.

@@ -1,6 +1,6 @@
 //! `--virtual-hosts` with `--pool`.
 
-use rankrun_tests::{Signal, eventually};
+use rankrun_tests::{Signal, eventually, require};
 
 use super::{has_temporary_files, rankrun, testbed};
 
@@ -87,4 +87,27 @@ fn the_pool_goes_on_without_a_killed_host() {
     let run = run.arg(script).run();
     run.status(0).lines(["host1", "host3"]);
     run.says(["the pool goes on without host2", "host2 has been killed"]);
+}
+
+/// In the pool's user namespace every other user seems to be `nobody`, whose pool this is.
+#[test]
+fn another_user_cannot_use_the_pool_of_nobody() {
+    let Some(bed) = testbed() else { return };
+    let Some(()) = require(nix::unistd::geteuid().is_root(), "root") else {
+        return;
+    };
+    // A launcher to cover makes the pool take a user namespace.
+    bed.script("mpiexec", "");
+    let script = "echo $RANKRUN_POOL; rank await=done; mpiexec -n 1 hostname";
+    let pool = rankrun(&bed, "--virtual-hosts 1 --pool -- sh -c").arg(script);
+    let pool = pool.start();
+    let address = pool.wait_for("\n", 1).stdout();
+    let greeting = r#"socket(S, AF_UNIX, SOCK_STREAM, 0); connect(S, pack_sockaddr_un("\0" . shift)) or die;
+        print sysread(S, $_, 4) + 0"#;
+    let stranger = bed
+        .command("perl")
+        .args(["-MSocket", "-e", greeting, address.trim()]);
+    stranger.run().success().prints("0");
+    bed.write("done", "");
+    pool.wait().success().prints(&format!("{address}host1\n"));
 }

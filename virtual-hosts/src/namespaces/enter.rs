@@ -13,7 +13,7 @@ use std::process::Command;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::Signal;
 use nix::sys::wait::waitpid;
-use nix::unistd::setsid;
+use nix::unistd::{gethostname, setsid};
 use rankrun_process::describe;
 use rankrun_process::fork::{ForkResult, exit, fork};
 
@@ -38,6 +38,9 @@ pub(crate) fn enter(mut args: impl Iterator<Item = OsString>) -> io::Result<u8> 
             setsid()?;
             let mut command = Command::new(program);
             command.args(args).env(crate::NAMESPACE_HOST_VARIABLE, "1");
+            if std::env::var_os("HOSTNAME").is_some() {
+                command.env("HOSTNAME", gethostname()?);
+            }
             to_parent.write_all(&[run(&mut command)])?;
         }
         exit(0)

@@ -9,6 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use nix::mount::{MsFlags, mount};
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::failure::{During, Step, StepResult};
 use super::network::address;
@@ -29,9 +30,6 @@ const HIDDEN: [&str; 6] = [
 ];
 
 const NONE: Option<&str> = None;
-const NO_PROGRAMS: MsFlags = MsFlags::MS_NOSUID
-    .union(MsFlags::MS_NODEV)
-    .union(MsFlags::MS_NOEXEC);
 
 /// Keeps the mounts of a new namespace from the machine. What the machine mounts later, as an
 /// automounter does, still arrives.
@@ -53,11 +51,14 @@ pub(super) fn prepare_shared(hosts: &VirtualHosts) -> StepResult<()> {
 
 /// The caller must be in all of the host's namespaces.
 pub(super) fn prepare_host(hosts: &VirtualHosts) -> StepResult<()> {
-    let new = |kind, at: &str| mount(Some(kind), at, Some(kind), NO_PROGRAMS, NONE);
+    let new = |kind, at: &str| mount(Some(kind), at, Some(kind), flags_like(at), NONE);
     new("proc", "/proc").during(Step::MountKernelFiles)?;
     // Only a new sysfs lists this host's interfaces, and MPI libraries look there. On `/sys` itself
     // it would hide the cgroups. It is read-only, since that is all that a container allows.
-    let (sys, flags) = (format!("{SCRATCH}/sys"), NO_PROGRAMS | MsFlags::MS_RDONLY);
+    let (sys, flags) = (
+        format!("{SCRATCH}/sys"),
+        flags_like("/sys") | MsFlags::MS_RDONLY,
+    );
     mount(Some("sysfs"), &*sys, Some("sysfs"), flags, NONE).during(Step::MountKernelFiles)?;
     for folder in ["/sys/class/net", "/sys/devices/virtual/net"] {
         bind(format!("{SCRATCH}{folder}"), folder)?;
@@ -68,6 +69,18 @@ pub(super) fn prepare_host(hosts: &VirtualHosts) -> StepResult<()> {
     empty(SCRATCH)?;
     hosts.tmpfs.iter().try_for_each(empty)?;
     hosts.binds.iter().try_for_each(|[from, to]| bind(from, to))
+}
+
+/// The flags for a new copy of the kernel's file system at `place`. In a user namespace it must treat
+/// access times as the old one does, and WSL, for one, mounts with `noatime`.
+fn flags_like(place: &str) -> MsFlags {
+    let old = statvfs(place).map_or(FsFlags::ST_RELATIME, |it| it.flags());
+    let mut flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    flags.set(MsFlags::MS_NOATIME, old.contains(FsFlags::ST_NOATIME));
+    flags.set(MsFlags::MS_NODIRATIME, old.contains(FsFlags::ST_NODIRATIME));
+    let is_strict = !old.intersects(FsFlags::ST_NOATIME | FsFlags::ST_RELATIME);
+    flags.set(MsFlags::MS_STRICTATIME, is_strict);
+    flags
 }
 
 fn host_table(hosts: &VirtualHosts) -> String {

@@ -25,6 +25,20 @@ fn some_ranks_make_a_communicator_without_the_others() {
     run.success().lines(["1 has the sum 4", "3 has the sum 4"]);
 }
 
+for_libraries!(a_host_whose_ranks_have_left_serves_their_keys_and_holds_up_no_fence:
+    openmpi4 OpenMpi4, openmpi5 OpenMpi5);
+fn a_host_whose_ranks_have_left_serves_their_keys_and_holds_up_no_fence(mpi: Mpi) -> Option<()> {
+    let built = calls(3, mpi)?;
+    let run = built.rankrun(&format!("{CHAIN} --events log @ early"));
+    let (run, log) = (run.start(), built.bed.dir().join("log"));
+    run.wait_until("rank 0 has exited", || {
+        std::fs::read_to_string(&log).is_ok_and(|events| events.contains("\"exited\""))
+    });
+    built.bed.write("go", "");
+    run.wait().success().lines(["1 got 7", "2 got 7"]);
+    Some(())
+}
+
 /// A PMI 1.2 client: it puts a key, meets the ranks `$1`, and prints their values. Others exit.
 const MEET: &str = r#"
     ask() { echo "cmd=$1" >&$PMI_FD; read -r reply <&$PMI_FD; }

@@ -4,12 +4,14 @@
  *   timeout  rank 0 enters a fence alone, with a time-out; with a second argument, a group too
  *   event    rank 0 raises an event, and the others wait for it
  *   resolve  rank 0 spawns a child, and prints the hosts of the child's world
+ *   early    rank 0 puts a key and leaves; the others wait for a file "go", fetch it and fence
  *   query    the last rank asks for the process sets and the namespaces
  */
 #include <pmix.h>
 #include <semaphore.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static pmix_proc_t self, world;
 static uint32_t size;
@@ -100,6 +102,25 @@ static void meet_parent(void)
     PMIx_Fence((pmix_proc_t[]){*parent->data.proc, self}, 2, NULL, 0);
 }
 
+static int leave_early(void)
+{
+    pmix_value_t own = {.type = PMIX_UINT32, .data.uint32 = 7};
+    PMIx_Put(PMIX_GLOBAL, "left", &own);
+    PMIx_Commit();
+    return PMIx_Finalize(NULL, 0);
+}
+
+static void fetch_late(void)
+{
+    pmix_proc_t first = peer(0);
+    pmix_value_t *value;
+    while (access("go", F_OK))
+        usleep(10000);
+    if (PMIx_Get(&first, "left", NULL, 0, &value) == PMIX_SUCCESS)
+        printf("%u got %u\n", self.rank, value->data.uint32);
+    PMIx_Fence(&world, 1, NULL, 0);
+}
+
 static void ask(char *key, const char *set)
 {
     char *keys[] = {key, NULL};
@@ -137,6 +158,10 @@ int main(int argc, char **argv)
         event();
     if (!strcmp(argv[1], "resolve") && self.rank == 0)
         resolve(argv[0]);
+    if (!strcmp(argv[1], "early") && self.rank == 0)
+        return leave_early();
+    if (!strcmp(argv[1], "early"))
+        fetch_late();
     if (!strcmp(argv[1], "child"))
         meet_parent();
     if (!strcmp(argv[1], "query") && self.rank == size - 1) {

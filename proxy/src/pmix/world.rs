@@ -36,6 +36,8 @@ use tokio::sync::mpsc::UnboundedReceiver;
 const MAX_MESSAGES: usize = 1 << 20;
 /// How long to wait for the ranks' connections to close. A forked daemon may keep one open.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_millis(250);
+/// An id that the server gives to no call.
+const NO_CALL: u64 = 0;
 /// Where Open MPI puts the files of its shared memory. Version 5 takes this older name too.
 const SHARED_MEMORY: &str = "OMPI_MCA_btl_vader_backing_directory";
 
@@ -95,6 +97,10 @@ pub(crate) struct PmixWorld {
     fence_is_sent: bool,
     fence_result: BytesMut,
     is_used: bool,
+    /// Whether other hosts may still have ranks of this world.
+    has_remote_ranks: bool,
+    /// See [`Self::outlast_ranks`].
+    has_outlasted_ranks: bool,
     message_bytes: usize,
     failed: bool,
     /// The removal of dead launches' files: `Some` once it has begun, `Some(None)` if there is
@@ -143,6 +149,8 @@ impl PmixWorld {
             fence_is_sent: false,
             fence_result: BytesMut::new(),
             is_used: false,
+            has_remote_ranks: spec.hosts.len() > 1,
+            has_outlasted_ranks: false,
             message_bytes: 0,
             failed: false,
             stale_removal: None,
@@ -211,6 +219,9 @@ impl PmixWorld {
         self.stale_removal
             .get_or_insert_with(directories::remove_stale);
         while !self.failed {
+            if self.has_outlasted_ranks && self.has_remote_ranks && self.fences.is_empty() {
+                self.fences.push_back((NO_CALL, Bytes::new()));
+            }
             if !self.fence_is_sent
                 && let Some((_, data)) = self.fences.front()
             {
@@ -355,6 +366,18 @@ impl PmixWorld {
     pub(crate) fn notify(&self, serial: u64, event: RankNotice) {
         self.service
             .send(self.number, ToServer::Notify(serial, event));
+    }
+
+    /// Call when all local ranks have finalized and exited. Returns whether other hosts may still
+    /// fetch their data. Until they cannot, this host enters every fence of the world without data,
+    /// just as libpmix leaves finalized ranks out of a fence on one host.
+    pub(crate) fn outlast_ranks(&mut self) -> bool {
+        self.has_outlasted_ranks = self.is_used && self.has_remote_ranks;
+        self.has_outlasted_ranks
+    }
+
+    pub(crate) fn handle_world_end(&mut self) {
+        self.has_remote_ranks = false;
     }
 
     /// Call once the ranks are gone. Removes their files, and returns their last events: a rank

@@ -92,6 +92,9 @@ impl<R: Ranks> World<R> {
 
     /// Moves on to [`Stage::Draining`] if the world's processes are gone, or schedules the next poll.
     pub(super) fn poll_processes(&mut self) -> Result<(), HostError> {
+        if self.stage == Stage::Orphans && self.teardown.ending.is_none() && self.keep_pmix() {
+            return Ok(());
+        }
         let teardown = &mut self.teardown;
         let mut remaining = match self.stage {
             Stage::Running => vec!["a rank".into()],

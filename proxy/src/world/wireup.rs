@@ -5,7 +5,7 @@
 use rankrun_pinning::HostPlan;
 use rankrun_pmi::{Collective, Contribution, Event, Member, Operation, ProtocolError, Server};
 
-use super::{Ranks, World};
+use super::{Ranks, Stage, World};
 use crate::pmix::{PmixEvent, PmixWorld};
 use crate::ranks::local_ranks::LocalRanks;
 use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, Entry, RankNotice, RequestTag};
@@ -74,6 +74,12 @@ impl<R: Ranks> World<R> {
                 },
                 _,
             ) if host == here => {}
+            (DynamicOrder::WorldEnded, _) => {
+                self.pmix.iter_mut().for_each(PmixWorld::handle_world_end);
+                if self.stage == Stage::Orphans {
+                    return self.poll_processes();
+                }
+            }
             (DynamicOrder::Event { serial, event }, Some(pmix)) => pmix.notify(serial, event),
             (_, None) => {}
         }
@@ -129,6 +135,14 @@ impl<R: Ranks> World<R> {
             }
         }
         Ok(())
+    }
+
+    /// Call once this host's ranks have exited. Returns whether its PMIx server must stay for the
+    /// ranks of other hosts.
+    pub(super) fn keep_pmix(&mut self) -> bool {
+        let mut ranks = self.local_ranks.ranks.iter();
+        ranks.all(|rank| rank.phase == Phase::Finalized)
+            && self.pmix.as_mut().is_some_and(PmixWorld::outlast_ranks)
     }
 
     /// Call once the world's processes are gone. Later calls do nothing.

@@ -85,6 +85,9 @@ pub enum DynamicOrder {
         /// The rank.
         member: Member,
     },
+    /// The world has no rank left on any host, so nobody can ask for its PMIx data. If it was the
+    /// launch's last, [`Order::End`](super::Order::End) comes instead.
+    WorldEnded,
     /// An event for the PMIx clients on this host. A host gets it once for each world that it has.
     Event {
         /// No other event of the launch has this number.

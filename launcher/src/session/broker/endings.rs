@@ -1,7 +1,7 @@
 //! What the end of a rank or a world means for those that wait for it, in its launch and in others.
 
 use rankrun_pmi::{Answer, Member, Namespace};
-use rankrun_tree::protocol::dynamic::{FailedRanks, RankNotice};
+use rankrun_tree::protocol::dynamic::{DynamicOrder, FailedRanks, RankNotice};
 use rankrun_tree::protocol::{RankEnd, WorldId};
 
 use super::{BrokerNotice, RequestBroker};
@@ -35,6 +35,7 @@ impl RequestBroker {
             return;
         };
         world.has_ranks = false;
+        let (id, has_several_hosts) = (world.id, world.spec.hosts.len() > 1);
         if !self.connections.is_empty() {
             let failed = FailedRanks {
                 namespace,
@@ -48,7 +49,9 @@ impl RequestBroker {
         self.fail_fetches(|target| target.namespace == namespace);
         let waiting = self.collectives.abandon(namespace);
         self.answer(waiting, Answer::NotFound);
-        self.withdraw_names_if_last(namespace);
+        if !self.withdraw_names_if_last(namespace) && has_several_hosts {
+            self.send(id, None, DynamicOrder::WorldEnded);
+        }
     }
 
     pub(super) fn handle_done(&mut self, namespace: Namespace) {
@@ -59,10 +62,13 @@ impl RequestBroker {
         self.worlds.remove(namespace);
     }
 
-    fn withdraw_names_if_last(&mut self, Namespace { launch, .. }: Namespace) {
-        if self.worlds.running_in(launch).next().is_none() {
+    /// Returns whether the world's launch has no rank left.
+    fn withdraw_names_if_last(&mut self, Namespace { launch, .. }: Namespace) -> bool {
+        let is_last = self.worlds.running_in(launch).next().is_none();
+        if is_last {
             self.names.forget_launch(launch);
         }
+        is_last
     }
 
     /// A launch goes on without these ranks. Tells all others, and lets nothing wait for them.

@@ -117,7 +117,7 @@ fn a_collective_completes_when_the_last_host_that_it_waits_for_fails() {
 }
 
 #[test]
-fn a_collective_fails_when_a_members_world_ends() {
+fn a_world_that_ends_fails_its_collectives_and_releases_its_hosts() {
     let mut broker = RequestBroker::default();
     let child = WorldId { world: 1, ..WORLD };
     broker.handle_start(WORLD, spec());
@@ -129,12 +129,15 @@ fn a_collective_fails_when_a_members_world_ends() {
         answer: Answer::NotFound,
         layouts: Vec::new(),
     };
-    let order = Down::Order {
-        world_id: WORLD,
-        to: None,
-        order: Order::Dynamic(Box::new(answer)),
-    };
-    assert_eq!(broker.poll_action(), Some(BrokerAction::Order(order)));
+    for (world_id, order) in [(WORLD, answer), (child, DynamicOrder::WorldEnded)] {
+        let (to, order) = (None, Order::Dynamic(Box::new(order)));
+        let order = Down::Order {
+            world_id,
+            to,
+            order,
+        };
+        assert_eq!(broker.poll_action(), Some(BrokerAction::Order(order)));
+    }
 }
 
 /// A relay whose children are hosts 0 to 2, each with the rank of that number.

@@ -171,8 +171,7 @@ pub(super) fn world(
     let universe_size = layout
         .universe_size
         .unwrap_or_else(|| crate::pmix::default_universe(size));
-    let names = (0..).zip(&layout.hosts);
-    let names = names.map(|(index, name)| node_name(name, here == Some(index), hostname));
+    let names = node_names(layout, here, hostname);
     let peers = ranks_by_host.iter().map(|ranks| joined(ranks, ","));
     let mut facts = vec![
         text(PMIX_JOBID, namespace),
@@ -237,6 +236,14 @@ pub(super) fn world(
     }
     facts.append(&mut rank_facts);
     (facts, local_ranks)
+}
+
+/// What PMIx calls a world's hosts. `here` is the index of this one, if the world has ranks here.
+pub(super) fn node_names(layout: &Layout, here: Option<u32>, hostname: &str) -> Vec<String> {
+    let names = (0..).zip(&layout.hosts);
+    names
+        .map(|(index, name)| node_name(name, here == Some(index), hostname))
+        .collect()
 }
 
 /// libpmix and the ranks recognise their own host by name, so that one must go by its real name,

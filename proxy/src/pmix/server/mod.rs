@@ -107,6 +107,7 @@ async fn run_server(
         proxy,
         local_worlds: BTreeMap::new(),
         known_worlds: BTreeSet::new(),
+        node_names: BTreeMap::new(),
         node_ranks: 0,
         pending: HashMap::new(),
         next_id: 0,
@@ -157,6 +158,8 @@ struct PmixServer<'a> {
     local_worlds: BTreeMap<u32, Vec<u32>>,
     /// All worlds that libpmix has been told of, other launches' too.
     known_worlds: BTreeSet<Namespace>,
+    /// The hosts of those worlds, kept after a world has ended.
+    node_names: queries::NodeNames,
     node_ranks: u32,
     pending: HashMap<u64, PendingCall>,
     next_id: u64,
@@ -176,6 +179,7 @@ impl PmixServer<'_> {
                         let namespace = layout.namespace.name();
                         let (facts, _) = facts::world(layout, &self.launch, &self.hostname, None);
                         self.library.register(&namespace, &[], &facts)?;
+                        self.note_hosts(layout, None);
                     }
                 }
                 self.complete(id, answer);
@@ -246,9 +250,15 @@ impl PmixServer<'_> {
         }
         self.node_ranks = self.node_ranks.wrapping_add(ranks.len() as u32);
         self.known_worlds.insert(layout.namespace);
+        self.note_hosts(layout, Some(local_layout.host));
         self.local_worlds.insert(world, ranks);
         self.send_event(world, ServerEvent::Opened);
         Ok(())
+    }
+
+    fn note_hosts(&mut self, layout: &Layout, here: Option<u32>) {
+        let names = facts::node_names(layout, here, &self.hostname);
+        self.node_names.insert(layout.namespace, names);
     }
 
     fn close(&mut self, world: u32) {

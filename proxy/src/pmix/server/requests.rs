@@ -29,7 +29,7 @@ impl PmixServer<'_> {
     pub(super) fn handle_call(&mut self, call: Call, completion: Completion) {
         let (repeat, members) = match &call {
             Call::Query(keys) if !queries::need_worlds(keys) => {
-                let (status, results) = queries::answer(keys, &self.launch, &[]);
+                let (status, results) = queries::answer(keys, &self.launch, &[], &self.node_names);
                 return completion.complete(status, results);
             }
             Call::Query(keys) => (Some(Call::Query(keys.clone())), Vec::new()),
@@ -59,7 +59,7 @@ impl PmixServer<'_> {
         };
         let (status, results) = match (answer, pending.repeat) {
             (Answer::Worlds(worlds), Some(Call::Query(keys))) => {
-                queries::answer(&keys, &self.launch, &worlds)
+                queries::answer(&keys, &self.launch, &worlds, &self.node_names)
             }
             (answer, _) => calls::results(self.secret, answer, pending.members),
         };
@@ -124,7 +124,11 @@ impl PmixServer<'_> {
                 unknown_worlds = self.unknown_worlds(&[target]);
                 (this_host?, LauncherRequest::Fetch(target))
             }
-            Call::Query(_) => (this_host?, LauncherRequest::Worlds),
+            Call::Query(keys) => {
+                unknown_worlds.extend(keys.iter().filter_map(queries::world_to_resolve));
+                unknown_worlds.retain(|world| !self.known_worlds.contains(world));
+                (this_host?, LauncherRequest::Worlds)
+            }
             Call::Notify(source, code, range, infos) => {
                 let (source, is_for_own_world) = (member(&source)?, range == PMIX_RANGE_NAMESPACE);
                 let notification = Notification {

@@ -139,6 +139,9 @@ constants! {
     PMIX_WDIR: &str = "pmix.wdir";
 }
 
+/// New in libpmix 5, so the test cannot check it against Debian's headers.
+pub(in crate::pmix) const PMIX_QUERY_RESOLVE_NODE: &str = "pmix.qry.node";
+
 pub(in crate::pmix) type PmixStatus = c_int;
 
 #[repr(C)]

@@ -18,12 +18,13 @@ use tokio::sync::mpsc::UnboundedSender;
 pub(super) static CALLS: OnceLock<UnboundedSender<Upcall>> = OnceLock::new();
 
 /// The keys of a query that can be answered.
-const QUERY_KEYS: [&str; 7] = [
+const QUERY_KEYS: [&str; 8] = [
     PMIX_QUERY_NUM_PSETS,
     PMIX_QUERY_PSET_NAMES,
     PMIX_QUERY_PSET_MEMBERSHIP,
     PMIX_QUERY_NAMESPACES,
     PMIX_QUERY_NAMESPACE_INFO,
+    PMIX_QUERY_RESOLVE_NODE,
     PMIX_QUERY_SPAWN_SUPPORT,
     PMIX_JOB_SIZE,
 ];
@@ -440,8 +441,8 @@ unsafe extern "C" fn query(
             }));
         }
     }
-    // libpmix 5 asks here for `PMIx_Resolve_nodes` and `PMIx_Resolve_peers`. It answers them from
-    // the worlds that it knows, but only if it is refused on return.
+    // libpmix 5 asks here for `PMIx_Resolve_peers`. It answers that from the worlds that it knows,
+    // but only if it is refused on return.
     if !all.iter().any(|query| QUERY_KEYS.contains(&&*query.key)) {
         return PMIX_ERR_NOT_SUPPORTED;
     }

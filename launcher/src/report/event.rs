@@ -189,6 +189,12 @@ pub enum Notice {
         /// The words of the command that shows them there.
         command: Vec<std::ffi::OsString>,
     },
+    /// Another launch of the pool has failed, after one of the two looked up a name of the other.
+    /// The MPICH family does not tell its launcher whether they are connected.
+    PossiblePartnerFailed {
+        /// The other launch's program and arguments.
+        command: String,
+    },
     /// The pool that the job was to join cannot be used, for this reason.
     NoPool(String),
     /// A virtual host is being given the fault that was [set for now](crate::Job::inject_after).
@@ -312,6 +318,10 @@ impl fmt::Display for Notice {
                 let command = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
                 write!(f, "to see the ranks' panes, run this on {host}: {command}")
             }
+            Self::PossiblePartnerFailed { command } => write!(
+                f,
+                "the launch of {command:?} has failed; if this one is connected to it, it may wait for ever, unless it has --idle-timeout or --timeout"
+            ),
             Self::NoPool(why) => write!(
                 f,
                 "running outside the pool that {} names: {why}",

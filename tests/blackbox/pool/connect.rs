@@ -85,6 +85,23 @@ fn a_launch_outlives_a_partner_that_dies_after_they_have_disconnected(mpi: Mpi) 
 }
 
 #[test]
+fn an_mpich_launch_is_warned_when_one_that_has_looked_up_its_name_dies() {
+    let Some(built) = built(1, Mpi::Mpich5) else {
+        return;
+    };
+    let script = "rankrun -n 1 $end publish accept meet disconnect await=gone probe &
+        rankrun -n 1 $end poll connect meet disconnect; rankrun -n 1 $end lookup crash
+        touch gone; wait $!";
+    let done = in_pool(&built, "a:2", script).run();
+    done.status(0)
+        .says(["lookup crash\" has failed; if this one is connected"])
+        .check(
+            done.stderr.matches("has failed").count() == 1,
+            "one warning",
+        );
+}
+
+#[test]
 fn a_fault_tolerant_launch_is_told_that_its_partner_has_died() {
     let Some(built) = built(1, Mpi::OpenMpi5) else {
         return;

@@ -73,6 +73,9 @@ impl PartnerWatch {
                 rank,
                 "this launch has not opened the port; to connect two launches, start both in one rankrun --pool",
             ),
+            BrokerNotice::PossiblePartnerFailed(command) => {
+                return Some(Notice::PossiblePartnerFailed { command });
+            }
             BrokerNotice::PartnerFailed(command) => Failure::PartnerFailed { command },
         };
         self.missing = None;

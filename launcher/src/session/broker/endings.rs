@@ -42,7 +42,9 @@ impl RequestBroker {
                 ranks: world.unfinished_ranks(),
                 by_signal: false,
             };
-            self.announce_failure(failed, Vec::new());
+            if !failed.ranks.is_empty() {
+                self.announce_failure(failed, Vec::new());
+            }
             self.connections.forget(namespace);
         }
         self.names.forget_waiters(namespace);
@@ -92,15 +94,20 @@ impl RequestBroker {
     /// Raises an event in `worlds`, and in the fault-tolerant worlds of other launches that are
     /// connected to the `failed` ranks. The launches of the other connected worlds must end.
     fn announce_failure(&mut self, failed: FailedRanks, mut worlds: Vec<WorldId>) {
+        let dead = self.worlds.get(failed.namespace);
+        let command = dead.and_then(|world| rankrun_pmi::printable(&world.command()));
+        let command = command.unwrap_or_default();
         for partner in self.connections.partners(failed.namespace, &failed.ranks) {
-            match (self.worlds.get(partner), self.worlds.get(failed.namespace)) {
-                (Some(world), _) if world.spec.pmix.is_fault_tolerant => worlds.push(world.id),
-                (Some(_), Some(dead)) => {
-                    let command = rankrun_pmi::printable(&dead.command()).unwrap_or_default();
-                    self.tell(partner, BrokerNotice::PartnerFailed(command));
-                }
-                _ => {}
+            match self.worlds.get(partner) {
+                Some(world) if world.spec.pmix.is_fault_tolerant => worlds.push(world.id),
+                _ => self.tell(partner, BrokerNotice::PartnerFailed(command.clone())),
             }
+        }
+        for partner in self.connections.possible_partners(failed.namespace) {
+            self.tell(
+                partner,
+                BrokerNotice::PossiblePartnerFailed(command.clone()),
+            );
         }
         self.broadcast(RankNotice::Failed(failed), worlds);
     }

@@ -21,7 +21,7 @@ use std::time::Duration;
 use rankrun_pmi::{Answer, Collective, LauncherRequest, Member, Namespace, RunningWorld};
 use rankrun_tree::protocol::dynamic::{DynamicOrder, DynamicReport, Entry, RankNotice, RequestTag};
 use rankrun_tree::protocol::pmix::Layout;
-use rankrun_tree::protocol::{Down, HostId, Order, Report, WorldId, WorldSpec};
+use rankrun_tree::protocol::{Down, HostId, Order, Protocol, Report, WorldId, WorldSpec};
 use serde::{Deserialize, Serialize};
 
 use self::collectives::{Collectives, Participant, Results};
@@ -56,6 +56,8 @@ pub(crate) enum BrokerNotice {
     },
     /// Connected ranks of another launch, which runs this command, have ended without finalizing.
     PartnerFailed(String),
+    /// The same, where PMI does not show whether they were connected.
+    PossiblePartnerFailed(String),
 }
 
 /// Who asks, and where the answer goes.
@@ -239,6 +241,12 @@ impl RequestBroker {
                     && let Some(name) = keys.first().and_then(|key| rankrun_pmi::printable(key))
                 {
                     self.tell(requester.namespace, BrokerNotice::NameNotFound(name));
+                }
+                if let (Protocol::Pmi, Answer::Found(found)) = (requester.tag.protocol, &answer) {
+                    for entry in found {
+                        (self.connections)
+                            .handle_lookup(requester.namespace, entry.owner.namespace);
+                    }
                 }
                 answer
             }

@@ -22,6 +22,7 @@ mod libraries;
 mod lost_data;
 mod mapping;
 mod mpi_programs;
+mod mpir;
 mod neighbours;
 mod other_launchers;
 mod other_users;

@@ -388,3 +388,16 @@ fn a_batch_job_has_a_pane_that_its_user_can_type_in() {
         .says_once(["run this on a"])
         .prints("[2] typed\n[2] typed on c\n");
 }
+
+#[test]
+fn a_launcher_that_a_debugger_has_stopped_keeps_its_encrypted_links() {
+    let Some(bed) = hosts() else { return };
+    let slurm = Slurm::start(&bed);
+    let commands = "-ex starti -ex 'set MPIR_being_debugged = 1' -ex 'break MPIR_Breakpoint' \
+        -ex continue -ex 'shell sleep 5' -ex continue -ex 'quit $_exitcode'";
+    let launch = "rankrun --link-timeout 3 rank init fence finalize";
+    let script = format!("gdb -q -nx -batch {commands} --args {launch}");
+    let job = slurm.batch("-N 3", &script);
+    let has_stopped = job.stdout.contains("in MPIR_Breakpoint");
+    job.status(0).check(has_stopped, "gdb stops the launcher");
+}

@@ -39,7 +39,8 @@ impl Job {
     }
 
     /// As [`stage`](Self::stage). A path outside the ranks' working directory also appears in it,
-    /// under its last name.
+    /// under its last name. A tar archive, such as `in.tar.gz`, is unpacked in that directory's copy,
+    /// and the ranks start there.
     pub fn stage_in_current_dir(&mut self, path: impl Into<PathBuf>) -> &mut Self {
         self.staging.inputs.push(path.into());
         self

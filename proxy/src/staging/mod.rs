@@ -2,9 +2,11 @@
 //!
 //! A proxy has one [`folder`] of copies, which the launches of a pool share. Each transfer has a
 //! thread, which takes the stream apart ([`receive`]) and then puts all its entries in place at once
-//! ([`store`]). [`redirect`] points a world to the copies. The [`journal`] tells the copies from
-//! what ranks wrote, and is on disk so that the proxy's keeper can clean up too.
+//! ([`store`]). [`archives`] are unpacked next, and [`redirect`] points a world to the copies. The
+//! [`journal`] tells the copies from what ranks wrote, and is on disk so that the proxy's keeper can
+//! clean up too.
 
+mod archives;
 mod folder;
 mod journal;
 mod receive;
@@ -147,11 +149,16 @@ impl Transfers {
                     let _ = running.changed().await;
                 }
             }
+            // The thread outlives this future if the transfer is cancelled.
+            let (sent, is_receiving) = (manifest.clone(), is_running.clone());
             on_thread(move || {
-                let _is_running = is_running;
-                transfer_files(&manifest, stream, host, reply).map(|()| QueryAnswer::Staged)
+                let _is_receiving = is_receiving;
+                transfer_files(&sent, stream, host, reply)
             })
-            .await
+            .await?;
+            archives::unpack(manifest).await?;
+            drop(is_running);
+            Ok(QueryAnswer::Staged)
         }
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Test hosts share their files, so a test mounts an empty folder over what a host is to lack.
 
+mod archives;
 mod endings;
 mod pool;
 mod programs;

@@ -38,6 +38,19 @@ pub struct Manifest {
     pub tmpdir: Option<OsString>,
     /// A random number that names the folder of copies, so that hosts agree on its path.
     pub token: u64,
+    /// The files that hosts unpack once they have the entries.
+    pub archives: Vec<Archive>,
+}
+
+/// A tar archive among the entries of a [`Manifest`]. Neither path has a link in it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Archive {
+    /// The archive.
+    #[serde(with = "crate::protocol::path_bytes")]
+    pub file: PathBuf,
+    /// The folder whose copy gets its contents.
+    #[serde(with = "crate::protocol::path_bytes")]
+    pub directory: PathBuf,
 }
 
 impl Manifest {
@@ -85,6 +98,22 @@ pub enum EntryKind {
         /// When it was last modified.
         modified: Timestamp,
     },
+}
+
+impl EntryKind {
+    /// That of `path`, which has this `metadata`. `None` for what is not a file, a folder or a link.
+    pub fn of(path: &Path, metadata: &std::fs::Metadata) -> std::io::Result<Option<Self>> {
+        let version @ FileVersion { mode, modified, .. } = metadata.into();
+        Ok(match metadata.file_type() {
+            kind if kind.is_file() => Some(Self::File(version)),
+            kind if kind.is_dir() => Some(Self::Folder { mode, modified }),
+            kind if kind.is_symlink() => Some(Self::Link {
+                target: std::fs::read_link(path)?,
+                modified,
+            }),
+            _ => None,
+        })
+    }
 }
 
 /// Seconds since 1970, and nanoseconds.

@@ -24,7 +24,7 @@ pub(super) struct Flags {
     preload_binary: bool,
     #[arg(long, hide = true)]
     no_transfer: bool,
-    /// Copy these files so that ranks find them in their working directory
+    /// Copy these files so that ranks find them in their working directory; tar archives are unpacked
     #[arg(long, value_name = "PATH,...", value_delimiter = ',')]
     preload_files: Vec<OsString>,
     /// Start the ranks in a local directory of their own, which holds only what was copied

@@ -4,7 +4,7 @@
 //! copies have the layout of the originals, and a copy is found under every name that led to it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, Metadata};
+use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -13,7 +13,8 @@ use std::sync::Arc;
 use nix::sys::stat::fstat;
 use rankrun_process::threads;
 use rankrun_tree::protocol::staging::{
-    Entry, EntryKind, FileVersion, Manifest, ProgramLibraries, StagedPaths, is_folder_of_copies,
+    Archive, Entry, EntryKind, FileVersion, Manifest, ProgramLibraries, StagedPaths,
+    is_folder_of_copies,
 };
 use walkdir::WalkDir;
 
@@ -64,12 +65,19 @@ pub(super) async fn list(job: Arc<Job>, token: u64) -> Result<Staging, Failure> 
             }
         }
         let named_inputs = inputs[request.paths.len()..].to_vec();
+        let mut archives = Vec::new();
         for program in &programs {
             // A directory that only the hosts have needs no copy.
             if let Ok(directory) = listing.follow(&program.directory, &mut 0) {
                 listing.add_directory(&directory, !request.starts_in_copy);
                 for input in &named_inputs {
                     inputs.extend(listing.link_into(&program.directory, &directory, input)?);
+                    if is_archive(input) {
+                        let file = listing.follow(input, &mut 0).map_err(cannot_stage(input))?;
+                        let directory = directory.clone();
+                        let archive = Archive { file, directory };
+                        archives.extend(Some(archive).filter(|new| !archives.contains(new)));
+                    }
                 }
             }
         }
@@ -82,7 +90,7 @@ pub(super) async fn list(job: Arc<Job>, token: u64) -> Result<Staging, Failure> 
             roots: listing.roots.iter().cloned().collect(),
             has_python: (listing.entries.keys())
                 .any(|path| path.extension() == Some("py".as_ref())),
-            starts_in_copy: request.starts_in_copy,
+            starts_in_copy: request.starts_in_copy || !archives.is_empty(),
             inputs,
             libraries,
         };
@@ -90,6 +98,7 @@ pub(super) async fn list(job: Arc<Job>, token: u64) -> Result<Staging, Failure> 
             entries: listing.into_entries()?,
             tmpdir: programs::variable(&job, &job.programs[0], "TMPDIR").map(Into::into),
             token,
+            archives,
         };
         Ok(Staging {
             manifest: Arc::new(manifest),
@@ -141,7 +150,7 @@ impl Listing {
             if path != top && own_output.contains(&(metadata.dev(), metadata.ino())) {
                 continue;
             }
-            match kind_of(&path, &metadata).map_err(cannot_stage(&path))? {
+            match EntryKind::of(&path, &metadata).map_err(cannot_stage(&path))? {
                 Some(kind) => _ = self.entries.insert(path, kind),
                 None if path == top => {
                     let error = io::Error::other("it is neither a file nor a folder");
@@ -222,7 +231,7 @@ impl Listing {
     fn enter(&mut self, folder: &Path, name: &Path, links: &mut u32) -> io::Result<PathBuf> {
         let path = folder.join(name);
         if !self.entries.contains_key(&path) {
-            let kind = match kind_of(&path, &fs::symlink_metadata(&path)?)? {
+            let kind = match EntryKind::of(&path, &fs::symlink_metadata(&path)?)? {
                 Some(link @ EntryKind::Link { .. }) => link,
                 Some(EntryKind::Folder { .. }) => EntryKind::Parent {
                     links_to_rest: true,
@@ -291,16 +300,16 @@ fn own_output_files() -> Vec<(u64, u64)> {
     Vec::from_iter(files.flatten().map(|file| (file.st_dev, file.st_ino)))
 }
 
-/// `None` for what is not a file, a folder or a link.
-fn kind_of(path: &Path, metadata: &Metadata) -> io::Result<Option<EntryKind>> {
-    let version @ FileVersion { mode, modified, .. } = metadata.into();
-    Ok(match metadata.file_type() {
-        kind if kind.is_file() => Some(EntryKind::File(version)),
-        kind if kind.is_dir() => Some(EntryKind::Folder { mode, modified }),
-        kind if kind.is_symlink() => Some(EntryKind::Link {
-            target: fs::read_link(path)?,
-            modified,
-        }),
-        _ => None,
-    })
+/// Whether `path` is a file that is named as a tar archive. To Open MPI `data.gz` is one, and
+/// `data.csv.gz` is not.
+fn is_archive(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let suffixes = Vec::from_iter(name.split('.').skip(1));
+    let is_named = matches!(
+        suffixes[..],
+        ["gz" | "bz" | "bz2"]
+            | [.., "tar" | "tgz" | "tbz" | "tbz2" | "txz"]
+            | [.., "tar", "gz" | "bz" | "bz2" | "xz" | "zst"]
+    );
+    is_named && path.is_file()
 }

@@ -350,16 +350,11 @@ fn flags_without_effect_are_reported_only_if_one_would_be_missed() {
     let unneeded = "--allow-run-as-root --allow-run-as-root -q --line-buffer --pmi=pmix -demux poll --no-transfer -gpus-per-proc auto -n 1";
     run(unneeded).success().prints("ran\n");
     for flags in [
-        "-check_mpi",
-        "-check",
         "-IB",
         "-psm2",
-        "--mca ras ^tm",
         "--mca plm isolated",
         "--mca rmaps_base_no_oversubscribe 1",
-        "-trace",
-        "-gtool 'vtune:0'",
-        "--mca rmaps seq",
+        "-print-all-exitcodes",
         "-x UNSET",
     ] {
         let name = flags.split(' ').next().unwrap_or(flags);

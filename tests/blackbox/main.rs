@@ -28,6 +28,7 @@ mod other_launchers;
 mod other_users;
 mod output_files;
 mod pals;
+mod peer_settings;
 mod pinning;
 mod pinning_flags;
 mod placement;

@@ -376,21 +376,21 @@ fn an_unused_launcher_parameter_gets_a_notice_from_every_source() {
             .says_once([setting, "has no effect"]);
     };
     says(
-        "mpirun --mca orte_max_restarts 2",
-        "--mca orte_max_restarts",
+        "mpirun --mca orte_daemon_cores 2",
+        "--mca orte_daemon_cores",
     );
     says(
-        "mpirun --prtemca odls_base_exec_agent x",
-        "--prtemca odls_base_exec_agent",
+        "mpirun --prtemca odls_base_cutoff 8",
+        "--prtemca odls_base_cutoff",
     );
     says("PRTE_MCA_prte_xterm=1 mpirun", "PRTE_MCA_prte_xterm");
     bed.write("tune", "orte_xterm = 1");
     says("mpirun --tune tune", "orte_xterm in tune");
     // The installation's tuning of the launcher's internals is no concern of the user's.
-    let file = "orte_fork_agent = x\ngrpcomm = direct\nbtl = self\n";
+    let file = "orte_display_alloc = 1\ngrpcomm = direct\nbtl = self\n";
     bed.write("ompi/etc/openmpi-mca-params.conf", file);
     let run = as_open_mpi(&bed, "mpirun -n 1 true").run();
-    run.says_once(["orte_fork_agent in"])
+    run.says_once(["orte_display_alloc in"])
         .check(run.stderr.lines().count() == 1, "one line");
 }
 

@@ -40,6 +40,12 @@ impl Job {
         self.caller.variables = variables.into();
         self
     }
+
+    /// The ranks' file mode creation mask. The default is this process's.
+    pub fn umask(&mut self, mask: u32) -> &mut Self {
+        self.caller.inheritance.umask = mask;
+        self
+    }
 }
 
 impl Caller {

@@ -112,11 +112,41 @@ fn container_layers(job: &Job, inherit: &Inherit) -> Environment {
     }
 }
 
+impl Job {
+    /// Withholds one of the caller's variables from the ranks, or with a final `*`, all that start
+    /// so. It does not undo [`env`](Self::env).
+    pub fn env_remove(&mut self, name: impl Into<String>) -> &mut Self {
+        self.env_removed.push(name.into());
+        self
+    }
+}
+
 /// The environment layers for the programs whose filter is `inherit`.
 pub(crate) fn layers(job: &Job, inherit: &Inherit) -> Environment {
-    if job.launcher.enters_containers() {
-        return container_layers(job, inherit);
+    let mut layers = match job.launcher.enters_containers() {
+        true => container_layers(job, inherit),
+        false => host_layers(job, inherit),
+    };
+    if !job.env_removed.is_empty() {
+        let is_removed = |name: &OsStr| Patterns::any_match(&job.env_removed, name);
+        for variables in [
+            &mut layers.fallback,
+            &mut layers.callers_own,
+            &mut layers.forwarded,
+        ] {
+            variables.retain(|(name, _)| !is_removed(name));
+        }
+        layers.keep.0.retain(|name| !is_removed(name.as_ref()));
+        // A scheduler may pass the submitter's variables to every host.
+        let names = job.caller.variables.iter().map(|(name, _)| name);
+        (layers.chosen_by_user).extend(names.filter(|name| is_removed(name)).cloned());
+        layers.chosen_by_user.sort_unstable();
     }
+    layers
+}
+
+/// Outside a container, the caller's environment is the base.
+fn host_layers(job: &Job, inherit: &Inherit) -> Environment {
     let mut keep = HOST_SPECIFIC.to_vec();
     let mut chosen_by_user = BTreeSet::new();
     if let Some(allocation) = &job.allocation {

@@ -45,6 +45,7 @@ pub struct Job {
     pub(crate) faults: Vec<virtual_hosts::TimedFault>,
     pub(crate) join_pool: bool,
     pub(crate) env: Vec<(OsString, OsString)>,
+    pub(crate) env_removed: Vec<String>,
     pub(crate) inherit: Option<Inherit>,
     pub(crate) directory: Option<PathBuf>,
     pub(crate) search: Vec<PathBuf>,
@@ -73,6 +74,8 @@ pub struct Job {
     pub(crate) health_command: Option<String>,
     pub(crate) abort_on_failure: Option<bool>,
     pub(crate) is_fault_tolerant: bool,
+    pub(crate) allows_no_finalize: bool,
+    pub(crate) memory_alloc_kinds: Option<String>,
     pub(crate) pmi_port: bool,
     pub(crate) rank_aliases: bool,
     pub(crate) framework: Option<crate::Framework>,
@@ -101,6 +104,7 @@ impl From<Program> for Job {
             faults: Vec::new(),
             join_pool: false,
             env: Vec::new(),
+            env_removed: Vec::new(),
             inherit: None,
             directory: None,
             search: Vec::new(),
@@ -128,6 +132,8 @@ impl From<Program> for Job {
             health_command: None,
             abort_on_failure: None,
             is_fault_tolerant: false,
+            allows_no_finalize: false,
+            memory_alloc_kinds: None,
             pmi_port: false,
             rank_aliases: true,
             framework: None,
@@ -359,6 +365,19 @@ impl Job {
     pub fn fault_tolerant(&mut self, tolerant: bool) -> &mut Self {
         self.is_fault_tolerant = tolerant;
         self
+    }
+
+    /// Whether a rank may exit with 0 without `MPI_Finalize`. That still ends the job if other ranks
+    /// wait for it in a fence.
+    pub fn allow_exit_without_finalize(&mut self, allow: bool) -> &mut Self {
+        self.allows_no_finalize = allow;
+        self
+    }
+
+    /// Asks the MPI library to support these kinds of memory: MPI 4.1's `mpi_memory_alloc_kinds`.
+    pub fn memory_alloc_kinds(&mut self, kinds: &str) -> &mut Self {
+        self.memory_alloc_kinds = Some(kinds.into());
+        self.env("OMPI_MCA_mpi_memory_alloc_kinds", kinds)
     }
 
     /// Serves PMI on a loopback port instead of an inherited socket, for wrappers that close

@@ -211,6 +211,10 @@ impl Launch {
                 spec.pmix.parent = Some(parent.rank);
             }
         }
+        if let Some(kinds) = &self.job.memory_alloc_kinds {
+            let key = b"PMI_mpi_memory_alloc_kinds".into();
+            spec.world.preput.push((key, kinds.as_bytes().into()));
+        }
         // The launcher must know each host's proxy before that starts ranks; see `lost_hosts`.
         spec.hold |= spec.restarts.limit > 0;
         Ok(spec)

@@ -85,6 +85,7 @@ pub(super) async fn run(
         stacks: job.stacks,
         // Ranks that went on after a failure would only put off the restart.
         abort_on_failure: (job.abort_on_failure).or((job.restarts > 0).then_some(true)),
+        allows_no_finalize: job.allows_no_finalize,
         stall_timeout: job.stall_timeout,
         withheld: crate::job::environment::withheld(job, &spec),
     });

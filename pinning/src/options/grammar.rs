@@ -151,10 +151,9 @@ pub(super) fn parse_map(setting: &Setting, out: &mut Resolved) -> Result<Map, Bi
         match word.split_once('=').unwrap_or((word, "")) {
             ("pe", count) => map.width = Some(setting.count(count)?),
             ("span", "") => (map.spans_hosts, out.across_hosts.cyclic) = (true, true),
-            ("noinherit", "") => {}
-            ("inherit", "") => out
-                .without_effect
-                .push(":inherit has no effect, because spawned ranks are not bound".into()),
+            ("inherit", "") => {}
+            ("noinherit", "") => (out.without_effect)
+                .push(":noinherit has no effect; spawned ranks get their parent's binding".into()),
             ("nolocal", "") => out.across_hosts.skip_this_host = true,
             ("oversubscribe", "") => out.request.oversubscribe = true,
             ("nooversubscribe", "") => never_refused(word, out),

@@ -51,6 +51,10 @@ pub(super) struct Flags {
     /// With `ulfm`, let Open MPI 5's ranks go on when a rank dies or a host is lost
     #[arg(long, value_name = "ulfm|no", value_parser = fault_tolerance, conflicts_with = "abort_on_failure")]
     with_ft: Option<bool>,
+    /// Open MPI 5's directives, such as timeout=1:30:00,get-stack-traces
+    // `words::split` replaces it by the flags that it stands for.
+    #[arg(long = "runtime-options", alias = "rtos", value_name = "LIST")]
+    _runtime_options: Vec<String>,
 }
 
 fn fault_tolerance(text: &str) -> Result<bool, &'static str> {
@@ -83,6 +87,9 @@ impl Flags {
         }
         job.restarts(self.restarts.unwrap_or(0))
             .spare_hosts(self.spare_hosts.unwrap_or(0));
+        let names = ["OMPI_MCA_orte_allowed_exit_without_sync"];
+        let allows = variables.flag_or(None, &names, values::boolean)?;
+        job.allow_exit_without_finalize(allows == Some(true));
         job.fault_tolerant(self.with_ft == Some(true));
         let typed =
             (self.abort_on_failure || self.no_abort_on_failure).then_some(self.abort_on_failure);

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::limits;
 use super::mca::{Parameter, Source};
 use super::mca_files::ParameterFiles;
 use super::values;
 use super::values::{ASSIGNMENT, Assignment, Variables, split_at_equals};
+use super::{UsageError, libraries, limits};
 use crate::{Framework, Inherit, Job};
 
 /// The parameter behind `--stream-buffering`, in Open MPI 4 and in Open MPI 5.
@@ -38,6 +38,14 @@ pub(super) struct Flags {
     /// Pass on all of your variables
     #[arg(long, conflicts_with = "genvnone")]
     genvall: bool,
+    /// Withhold these variables; NAME* matches a prefix
+    #[arg(
+        long,
+        visible_alias = "unset-env",
+        value_name = "NAMES",
+        value_delimiter = ','
+    )]
+    genvexcl: Vec<String>,
     /// Set an Open MPI parameter, as OMPI_MCA_NAME; NAME VALUE works too
     #[arg(long, aliases = ["gmca", "omca", "gomca"], value_name = ASSIGNMENT, value_parser = values::assignment())]
     mca: Vec<Assignment>,
@@ -71,8 +79,19 @@ pub(super) struct Flags {
     /// Directories in which to look for every program, ahead of PATH
     #[arg(long, value_name = "DIR[:DIR]")]
     gpath: Vec<OsString>,
+    /// The ranks' file mode creation mask, in octal [default: yours]
+    #[arg(long, value_name = "MASK", value_parser = umask)]
+    umask: Option<u32>,
     #[command(flatten)]
     pub(super) limits: limits::Flags,
+    #[command(flatten)]
+    libraries: libraries::Flags,
+}
+
+fn umask(text: &str) -> Result<u32, &'static str> {
+    let mask = u32::from_str_radix(text.trim(), 8).ok();
+    mask.filter(|mask| *mask <= 0o777)
+        .ok_or("give an octal number from 0 to 777")
 }
 
 /// The filter for `-envall`, `-envlist` and `-envnone`, or their `-genv` forms. If several are
@@ -164,14 +183,27 @@ impl Flags {
         assigned
     }
 
-    pub(super) fn apply(&self, job: &mut Job) {
+    pub(super) fn apply(&self, job: &mut Job, variables: &Variables) -> Result<(), UsageError> {
         if let Some(inherit) = inherit(self.genvall, &self.genvlist, self.genvnone) {
             job.inherit(inherit);
         }
+        for name in &self.genvexcl {
+            job.env_remove(name);
+        }
+        if let Some(mask) = variables.flag_or(self.umask, &["PALS_UMASK"], umask)? {
+            job.umask(mask);
+        }
+        self.libraries.apply(job, variables);
         if let Some(directory) = &self.gwdir {
             job.current_dir(directory);
         }
-        for directory in self.gpath.iter().flat_map(std::env::split_paths) {
+        let last = variables.get("PALS_PATH");
+        for directory in self
+            .gpath
+            .iter()
+            .chain(&last)
+            .flat_map(std::env::split_paths)
+        {
             job.search(directory);
         }
         if self.torch {
@@ -181,7 +213,25 @@ impl Flags {
         }
         job.rank_aliases(!self.no_rank_aliases)
             .pmi_port(self.pmi_port);
+        Ok(())
     }
+}
+
+/// The filter that PALS's and Hydra's variables ask for.
+pub(super) fn inherit_by_variable(variables: &Variables) -> Result<Option<Inherit>, UsageError> {
+    let list = |text: &str| Ok::<_, &str>(Vec::from_iter(text.split(',').map(OsString::from)));
+    let passes_all = |text: &str| match text {
+        "all" => Ok(true),
+        "none" => Ok(false),
+        _ => values::boolean(text),
+    };
+    let names = variables.flag_or(None, &["PALS_ENVLIST"], list)?;
+    let all = variables.flag_or(None, &["PALS_ENVALL", "HYDRA_ENV"], passes_all)?;
+    Ok(inherit(
+        false,
+        &names.unwrap_or_default(),
+        all == Some(false),
+    ))
 }
 
 /// Adds the variables that one `-x` names. If there are none, adds a notice that starts with `origin`.

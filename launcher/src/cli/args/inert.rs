@@ -1,53 +1,33 @@
-//! Other launchers' flags that have no effect in rankrun. They are accepted, so that existing
-//! scripts keep running.
+//! Other launchers' flags that rankrun does not obey.
 //!
 //! A flag is ignored silently if it asks for what rankrun does anyway, or tunes a launcher's
-//! internals. One whose effect a user would miss gets a notice. A name that ends in `=` takes a
-//! value.
+//! internals. One that changes only diagnostics or speed gets a notice. One on which a job's result
+//! depends is refused. A name that ends in `=` takes a value.
 
 use clap::{Arg, ArgAction, Command};
 
+use super::UsageError;
 use super::table::{Group, Word};
 use super::values::split_at_equals;
 
 const SILENT: &str = "\
     allow-run-as-root byslot demux= disable-hostname-propagation disable-recovery disable-x \
     do-not-resolve enable-auto-cleanup enable-hostname-propagation enable-instant-on-support \
-    fwd-mpirun-port hetero-nodes hybrid-hosts launch-agent= leave-session-attached \
-    localhost= max-vm-size= no-app-prefix no-vni noconf noprefix novm ordered-output \
+    fwd-mpirun-port hetero-nodes hybrid-hosts leave-session-attached \
+    localhost= no-app-prefix no-vni noconf noprefix novm ordered-output \
     personality= pmi= q quiet report-state-on-timeout show-progress silent-abort single-node-vni \
     topolib= use-regexp";
 
 /// Each group of names, with what to do instead.
 const NOTICED: &[(&str, &str)] = &[
     (
-        "check_mpi check-mpi",
-        "preload the checking library with -genv LD_PRELOAD libVTmc.so",
+        "trace-pt2pt trace-collectives",
+        "name the collector's configuration file in VT_CONFIG",
     ),
-    (
-        "trace trace-pt2pt trace-collectives trace-imbalance",
-        "preload the tracing library with -genv LD_PRELOAD libVT.so",
-    ),
-    (
-        "gtool= gtoolfile= aps mps gdba= debug debugger= tv",
-        "put the tool in front of the program, for some ranks with ':'",
-    ),
-    (
-        "prefix= pmix-prefix= app-pmix-prefix=",
-        "ranks get your PATH and LD_LIBRARY_PATH",
-    ),
+    ("gdba=", "attach gdb to the pid that --status shows"),
     (
         "dapl DAPL ib IB mx MX ofi OFI psm PSM psm2 PSM2 rdma RDMA tmi TMI",
         "choose the fabric with I_MPI_FABRICS and FI_PROVIDER",
-    ),
-    ("enable-x", "pass -X to ssh with --launcher-args"),
-    (
-        "genvexcl= envexcl= unset-env=",
-        "unset the variables first, or use -genvlist",
-    ),
-    (
-        "rankmap= order-nodes=",
-        "list the hosts in the order of the ranks",
     ),
     (
         "nooversubscribe no-oversubscribe",
@@ -62,22 +42,87 @@ const NOTICED: &[(&str, &str)] = &[
         "debug-daemons debug-daemons-file debug-devel",
         "see --verbose",
     ),
-    ("umask=", "ranks get your umask"),
+    ("output-proctable", "see --status"),
+    ("print-all-exitcodes", "see --events"),
     (
-        "arch= configuration= continuous enable-recovery file= forward-signals= \
-         gpu-support= ilp64 index-argv-by-rank initial-errhandler= max-restarts= \
-         memory-alloc-kinds= nameserver= ompi-server= output-proctable print-all-exitcodes profile \
-         prot report-child-jobs-separately report-pid= report-uri= runtime-options= \
-         soft= spawn-timeout= tmpdir= \
-         xml xml-file=",
+        "arch= configuration= file= gpu-support= pmix-prefix= profile prot tmpdir=",
         "",
     ),
 ];
 
-fn noticed() -> impl Iterator<Item = (&'static str, &'static str)> {
-    NOTICED
+pub(super) const USE_A_WRAPPER: &str =
+    "put the tool or agent in front of the program, for some ranks with ':'";
+pub(super) const USE_A_POOL: &str = "launches share names and connect inside rankrun --pool";
+pub(super) const USE_EVENTS: &str = "--events writes the ranks' pids, output and ends as JSON";
+pub(super) const USE_HOSTS: &str = "choose the hosts with -hosts, --exclude or --skip-bad-hosts";
+pub(super) const USE_PROXY: &str = "--proxy names a wrapper for rankrun's own daemon";
+pub(super) const USE_RECOVERY: &str =
+    "--restarts starts a failed job again, and --with-ft ulfm lets its other ranks go on";
+pub(super) const ONE_STATUS: &str = "the exit status covers spawned ranks too";
+pub(super) const FORWARDS_SIGNALS: &str = "rankrun always forwards SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGWINCH, SIGTSTP and SIGCONT, and no others";
+
+/// Each group of names, with what to do instead.
+const REFUSED: &[(&str, &str)] = &[
+    ("aps exec-agent= gtool= gtoolfile= mps", USE_A_WRAPPER),
+    (
+        "debug debugger= stop-in-app stop-in-init stop-on-exec tv",
+        "use -gdb, or start rankrun under a debugger that uses MPIR",
+    ),
+    (
+        "autorestart continuous enable-recovery max-restarts= notifyerrors recoverable",
+        USE_RECOVERY,
+    ),
+    ("nameserver= ompi-server= report-uri=", USE_A_POOL),
+    ("procinfo-file= xml xml-file=", USE_EVENTS),
+    ("report-pid=", "start rankrun with &, and read $!"),
+    ("report-child-jobs-separately", ONE_STATUS),
+    ("forward-signals=", FORWARDS_SIGNALS),
+    ("launch-agent=", USE_PROXY),
+    ("max-vm-size=", USE_HOSTS),
+    (
+        "order-nodes= rankmap=",
+        "list the hosts in the order of the ranks, as in -hosts b,b,a",
+    ),
+    ("enable-x", "pass -X to ssh with --launcher-args"),
+    (
+        "app-pmix-prefix=",
+        "put that PMIx's lib in LD_LIBRARY_PATH, with -genv",
+    ),
+    (
+        "index-argv-by-rank",
+        "a wrapper script can add $PMI_RANK to the name with exec -a",
+    ),
+];
+
+/// Each name of `groups`, with its advice.
+fn each(groups: &'static [(&str, &str)]) -> impl Iterator<Item = (&'static str, &'static str)> {
+    groups
         .iter()
         .flat_map(|&(names, advice)| names.split(' ').map(move |name| (name, advice)))
+}
+
+/// The notice for a flag, variable or parameter. `advice` may be empty.
+pub(super) fn no_effect(setting: &str, advice: &str) -> String {
+    let separator = if advice.is_empty() { "" } else { "; " };
+    format!("{setting} has no effect{separator}{advice}")
+}
+
+/// The error for a setting on which the job's result depends.
+pub(super) fn unsupported(setting: &str, advice: &str) -> UsageError {
+    UsageError(format!("{setting} is not supported; {advice}"))
+}
+
+/// Whether a launch agent is only Open MPI's daemon, and not a wrapper that ranks would run under.
+pub(super) fn is_plain_daemon(agent: &str) -> bool {
+    !agent.contains(' ') && matches!(agent.rsplit('/').next(), Some("orted" | "prted"))
+}
+
+/// Whether rankrun forwards all of these signals anyway.
+pub(super) fn are_forwarded(signals: &str) -> bool {
+    const FORWARDED: [&str; 7] = ["USR1", "USR2", "ALRM", "XCPU", "WINCH", "TSTP", "CONT"];
+    let signals = signals.to_ascii_uppercase();
+    let mut names = signals.split(',').map(|it| it.trim_start_matches("SIG"));
+    names.all(|name| FORWARDED.contains(&name))
 }
 
 fn bare(name: &str) -> &str {
@@ -100,31 +145,35 @@ pub(super) fn add_flags(command: Command) -> Command {
     command.args(
         SILENT
             .split(' ')
-            .chain(noticed().map(|(name, _)| name))
+            .chain(each(NOTICED).chain(each(REFUSED)).map(|(name, _)| name))
             .map(flag),
     )
 }
 
-/// The values do not matter, so these flags are looked for among the words and never parsed.
-pub(super) fn notices(words: &[Word]) -> Vec<String> {
-    let own = words.iter().filter(|(group, _)| *group == Group::Inert);
-    let typed: Vec<_> = own
-        .filter_map(|(_, word)| split_at_equals(word).0.to_str()?.strip_prefix("--"))
-        .collect();
-    if typed.is_empty() {
-        return Vec::new();
+/// Refuses a flag, or returns the notices. These flags are looked for among the words, and never parsed.
+pub(super) fn check(words: &[Word]) -> Result<Vec<String>, UsageError> {
+    let mut notices = Vec::new();
+    for (_, word) in words.iter().filter(|(group, _)| *group == Group::Inert) {
+        let (name, value) = split_at_equals(word);
+        let (name, value) = (name.to_string_lossy(), value.unwrap_or_default());
+        let (name, value) = (name.trim_start_matches('-'), value.to_string_lossy());
+        let is_default = match name {
+            "max-restarts" => value == "0",
+            "launch-agent" => is_plain_daemon(&value),
+            "forward-signals" => are_forwarded(&value),
+            _ => false,
+        };
+        let advice_in = |groups| Some(each(groups).find(|it| bare(it.0) == name)?.1);
+        if let Some(advice) = advice_in(REFUSED).filter(|_| !is_default) {
+            return Err(unsupported(&format!("-{name}"), advice));
+        }
+        let notice = advice_in(NOTICED).map(|advice| no_effect(&format!("-{name}"), advice));
+        notices.extend(notice.filter(|notice| !notices.contains(notice)));
     }
-    let notice = |(name, advice): (&str, &str)| {
-        let separator = if advice.is_empty() { "" } else { "; " };
-        format!("-{} has no effect{separator}{advice}", bare(name))
-    };
-    noticed()
-        .filter(|(name, _)| typed.contains(&bare(name)))
-        .map(notice)
-        .collect()
+    Ok(notices)
 }
 
-/// Both lists, for the man page.
+/// The three lists, for the man page.
 pub(super) fn summary() -> String {
     let list = |names: Vec<&str>| {
         names
@@ -134,8 +183,9 @@ pub(super) fn summary() -> String {
             .join(", ")
     };
     format!(
-        "Accepted, and not needed: {}.\n\nAccepted, with a notice that they have no effect: {}.",
+        "Accepted, and not needed: {}.\n\nAccepted, with a notice that they have no effect: {}.\n\nRefused: {}.",
         list(SILENT.split(' ').collect()),
-        list(noticed().map(|(name, _)| name).collect()),
+        list(each(NOTICED).map(|(name, _)| name).collect()),
+        list(each(REFUSED).map(|(name, _)| name).collect()),
     )
 }

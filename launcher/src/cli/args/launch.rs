@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::UsageError;
 use super::values;
 use super::values::Variables;
+use super::{UsageError, mca};
 use crate::hosts::Scheduler;
 use crate::{Bootstrap, Launcher, PortRange};
 
@@ -41,11 +41,16 @@ const SCHEDULERS: [(&str, Bootstrap, &str); 3] = [
 const INTERFACES: &[&str] = &["HYDRA_IFACE", "I_MPI_HYDRA_IFACE"];
 const PORT_RANGES: &[&str] = &[
     "MPIEXEC_PORT_RANGE",
+    "MPIEXEC_PORTRANGE",
     "I_MPI_PORT_RANGE",
     "MPICH_PORT_RANGE",
     "MPIR_CVAR_PORT_RANGE",
     "MPIR_CVAR_CH3_PORT_RANGE",
 ];
+
+/// Sites raise `PALS_PING_PERIOD` so that a busy host is not lost. It never lowers the link timeout
+/// below its default.
+const MIN_PING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Launchers of Hydra's that rankrun lacks. A site may name one in every user's environment.
 const UNSUPPORTED: [&str; 2] = ["pdsh", "ll"];
@@ -93,7 +98,7 @@ pub(super) struct Flags {
     #[arg(long, visible_alias = "branch-count", value_name = "N", value_parser = values::count)]
     fan_out: Option<u32>,
     /// How long a host may take to start [default: 60]
-    #[arg(long, value_name = "SECONDS", value_parser = timeout_seconds)]
+    #[arg(long, alias = "spawn-timeout", value_name = "SECONDS", value_parser = timeout_seconds)]
     start_timeout: Option<Duration>,
     /// How long a host may stay silent before it counts as lost [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = timeout_seconds)]
@@ -152,12 +157,8 @@ impl LauncherChoice {
         if hydra_decides && variables.is_from_file(PLM) {
             plm.clear();
         }
-        // `plm` lists the components that may be used or, after `^`, those that may not.
         let plm = plm.join("".as_ref()).to_string_lossy().into_owned();
-        let allows = |component: &str| match plm.strip_prefix('^') {
-            Some(list) => list.split(',').all(|listed| listed != component),
-            None => plm.is_empty() || plm.split(',').any(|listed| listed == component),
-        };
+        let allows = |component: &str| mca::allows(&plm, component);
         let scheduler = |is_meant: &dyn Fn(&str, &str) -> bool| {
             let mut all = SCHEDULERS.into_iter();
             all.find_map(|(component, launcher, job)| is_meant(component, job).then_some(launcher))
@@ -347,19 +348,21 @@ impl Flags {
         let names = ["I_MPI_JOB_STARTUP_TIMEOUT"];
         let time = variables.flag_or(self.start_timeout, &names, timeout_seconds)?;
         // Open MPI's default is 0.
-        let time = variables.flag_or(time, &["OMPI_MCA_orte_startup_timeout"], values::seconds)?;
+        let names = ["OMPI_MCA_orte_startup_timeout", "PALS_RPC_TIMEOUT"];
+        let time = variables.flag_or(time, &names, values::seconds)?;
         if let Some(time) = time.filter(|time| !time.is_zero()) {
             launcher.start_timeout(time);
         }
-        if let Some(time) = self.link_timeout {
+        let period = |text: &str| values::seconds(text).map(|time| time.max(MIN_PING_TIMEOUT));
+        if let Some(time) = variables.flag_or(self.link_timeout, &["PALS_PING_PERIOD"], period)? {
             launcher.link_timeout(time);
         }
         Ok(launcher)
     }
 }
 
-/// The fan-out from the flag, else from Open MPI's parameters, else from PALS's variable, else from
-/// Open MPI's parameter files.
+/// The fan-out from the flag, else from Open MPI's parameters, else from PALS's or Intel's
+/// variable, else from Open MPI's parameter files.
 fn fan_out(flag: Option<u32>, variables: &Variables) -> Result<Option<u32>, UsageError> {
     const FLAT: &str = "OMPI_MCA_plm_rsh_no_tree_spawn";
     const RADIX: &str = "OMPI_MCA_routed_radix";
@@ -373,10 +376,11 @@ fn fan_out(flag: Option<u32>, variables: &Variables) -> Result<Option<u32>, Usag
     if chosen.is_some() && !is_from_file {
         return Ok(chosen);
     }
-    // To PALS, 0 asks for the default.
-    let count = |text: &str| (text != "0").then(|| values::count(text)).transpose();
+    // These ask for the launcher's own choice.
+    let is_default = |text: &str| ["0", "-1"].contains(&text);
+    let count = |text: &str| (!is_default(text)).then(|| values::count(text)).transpose();
     Ok(variables
-        .flag_or(None, &["PALS_FANOUT"], count)?
+        .flag_or(None, &["PALS_FANOUT", "I_MPI_HYDRA_BRANCH_COUNT"], count)?
         .flatten()
         .or(chosen))
 }

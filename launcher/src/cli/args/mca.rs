@@ -1,14 +1,15 @@
 //! Open MPI's MCA parameters, from flags, variables and files, under one name for versions 4 and 5.
 //!
 //! The code that obeys a parameter looks it up as the variable `OMPI_MCA_name`. A launcher
-//! parameter that is set but never looked up gets a notice. Parameters of the MPI library, such as
-//! `btl`, are left to the ranks.
+//! parameter that is set but never looked up gets a notice, or is refused if the job's result depends
+//! on it. Parameters of the MPI library, such as `btl`, are left to the ranks.
 
 use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use super::UsageError;
+use super::inert::{self, no_effect, unsupported};
 use super::table::{Group, Word};
 use super::values;
 use super::values::Variables;
@@ -59,7 +60,12 @@ const SYNONYMS: &[(&str, &str)] = &[
 const RENAMED_PREFIXES: [(&str, &str); 2] = [("prte_", "orte_"), ("plm_ssh_", "plm_rsh_")];
 
 /// The switches that mean the same as one of rankrun's flags.
-const FLAGS: [(&str, Group, &str); 4] = [
+const FLAGS: [(&str, Group, &str); 5] = [
+    (
+        "OMPI_MCA_iof_base_redirect_app_stderr_to_stdout",
+        Group::Streams,
+        "--merge-stderr-to-stdout",
+    ),
     ("OMPI_MCA_orte_do_not_launch", Group::Modes, "--dry-run"),
     ("OMPI_MCA_orte_tag_output", Group::Streams, "--tag-output"),
     (
@@ -112,11 +118,6 @@ const SILENT: &[&str] = &[
 /// The parameters whose effect a user would miss, with what to do instead. The first match counts.
 /// The others tune the launcher's internals, and get no notice when the installation sets them.
 const ADVICE: &[(&[&str], &str)] = &[
-    (&["ras"], "-rmk user ignores the allocation"),
-    (
-        &["orte_allocation_required"],
-        "rankrun also runs outside an allocation",
-    ),
     (
         &["rmaps_base_no_oversubscribe"],
         "rankrun never refuses a job for its size",
@@ -136,21 +137,40 @@ const ADVICE: &[(&[&str], &str)] = &[
         "see --topology",
     ),
     (
-        &["rmaps", "rmaps_base_*", "rmaps_rank_file_*", "hwloc_*"],
+        &["rmaps_base_*", "rmaps_rank_file_*", "hwloc_*"],
         "use --map-by and --bind-to",
     ),
+];
+
+/// The parameters on which a job's result depends, with what to do instead.
+const REFUSED: &[(&[&str], &str)] = &[
     (
-        &["orte_fork_agent", "odls_base_exec_agent"],
-        "put the agent in front of the program",
+        &["orte_fork_agent", "odls_base_exec_agent", "orte_exec_agent"],
+        inert::USE_A_WRAPPER,
     ),
-    (&["orte_launch_agent"], "--proxy names rankrun's own daemon"),
+    (&["orte_launch_agent"], inert::USE_PROXY),
     (
-        &["orte_allowed_exit_without_sync"],
-        "a rank that exits without MPI_Finalize ends the job",
+        &[
+            "orte_enable_recovery",
+            "orte_max_restarts",
+            "state_base_autorestart",
+            "state_base_continuous",
+            "state_base_recoverable",
+        ],
+        inert::USE_RECOVERY,
     ),
+    (&["orte_server"], inert::USE_A_POOL),
+    (&["orte_xml_*"], inert::USE_EVENTS),
+    (&["ess_base_forward_signals"], inert::FORWARDS_SIGNALS),
+    (&["orte_report_child_jobs_separately"], inert::ONE_STATUS),
     (
-        &["iof_base_redirect_app_stderr_to_stdout"],
-        "use --merge-stderr-to-stdout",
+        &["orte_max_vm_size", "orte_soft_locations"],
+        inert::USE_HOSTS,
+    ),
+    (&["rmaps"], "use --map-by"),
+    (
+        &["filem_raw_flatten_directory_trees"],
+        "a file in a folder of the working directory keeps its path",
     ),
 ];
 
@@ -218,12 +238,26 @@ impl Parameter {
             })
     }
 
+    /// Whether it asks for something that nothing has done.
+    fn is_unmet(&self) -> bool {
+        let value = self.value.to_string_lossy();
+        let is_default = match self.name.as_str() {
+            // These components only carry out `--map-by` and `--rankfile`.
+            "rmaps" => {
+                value.starts_with('^') || ["round_robin", "ppr", "rank_file"].contains(&&*value)
+            }
+            "orte_launch_agent" => inert::is_plain_daemon(&value),
+            "orte_max_vm_size" => value == "-1",
+            "ess_base_forward_signals" => inert::are_forwarded(&value),
+            _ => false,
+        };
+        let asks_nothing = value.is_empty() || values::boolean(&value) == Ok(false) || is_default;
+        !self.is_read.get() && !asks_nothing
+    }
+
     fn notice(&self) -> Option<String> {
         let framework = self.name.split('_').next()?;
-        let asks_nothing =
-            self.value.is_empty() || values::boolean(&self.value.to_string_lossy()) == Ok(false);
-        if self.is_read.get()
-            || asks_nothing
+        if !self.is_unmet()
             || !LAUNCHER_FRAMEWORKS
                 .split(' ')
                 .any(|known| known == framework)
@@ -234,11 +268,11 @@ impl Parameter {
         let label = &self.label;
         match ADVICE.iter().find(|(names, _)| self.is_among(names)) {
             _ if self.name.ends_with("_verbose") || self.name.starts_with("orte_debug") => {
-                Some(format!("{label} has no effect; see --verbose"))
+                Some(no_effect(label, "see --verbose"))
             }
-            Some((_, advice)) => Some(format!("{label} has no effect; {advice}")),
+            Some((_, advice)) => Some(no_effect(label, advice)),
             None if matches!(self.source, Source::InstallationFile | Source::OverrideFile) => None,
-            None => Some(format!("{label} has no effect")),
+            None => Some(no_effect(label, "")),
         }
     }
 }
@@ -285,15 +319,27 @@ impl Parameters {
         matching.for_each(|set| set.is_read.set(true));
     }
 
+    /// Refuses a parameter that has no effect, if the job's result depends on it.
+    pub(super) fn check(&self) -> Result<(), UsageError> {
+        for set in self.effective().filter(|set| set.is_unmet()) {
+            if let Some((_, advice)) = REFUSED.iter().find(|(names, _)| set.is_among(names)) {
+                return Err(unsupported(&set.label, advice));
+            }
+        }
+        Ok(())
+    }
+
     /// A line for each launcher parameter that has no effect.
     pub(super) fn notices(&self) -> impl Iterator<Item = String> {
-        let holds = |set: &&Parameter| {
+        self.effective().filter_map(Parameter::notice)
+    }
+
+    /// The settings that no other overrides.
+    fn effective(&self) -> impl Iterator<Item = &Parameter> {
+        self.0.iter().filter(|set| {
             self.strongest(&set.name)
                 .is_some_and(|strongest| std::ptr::eq(strongest, *set))
-        };
-        self.0
-            .iter()
-            .filter_map(move |set| set.notice().filter(|_| holds(&set)))
+        })
     }
 
     fn strongest(&self, name: &str) -> Option<&Parameter> {
@@ -313,6 +359,15 @@ pub(super) fn with_flags(words: &[Word], variables: &Variables) -> Result<Vec<Wo
         }
     }
     Ok(words)
+}
+
+/// Whether a framework's parameter, such as `plm`, lets it use `component`. It lists those that may be
+/// used or, after `^`, those that may not.
+pub(super) fn allows(list: &str, component: &str) -> bool {
+    match list.strip_prefix('^') {
+        Some(list) => list.split(',').all(|listed| listed != component),
+        None => list.is_empty() || list.split(',').any(|listed| listed == component),
+    }
 }
 
 /// The parameter that a variable sets.

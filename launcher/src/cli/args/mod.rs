@@ -12,7 +12,9 @@ mod environment;
 mod files;
 mod gpus;
 mod inert;
+mod inert_variables;
 mod launch;
+mod libraries;
 mod limits;
 mod manual;
 mod mca;
@@ -23,6 +25,7 @@ mod peer;
 mod pinning;
 mod placement;
 mod programs;
+mod runtime_options;
 mod staging;
 mod streams;
 mod table;
@@ -197,7 +200,7 @@ fn read(
     if let Ok(Some(limit)) = endings.and_then(|flags| flags.time_limit(&inherited)) {
         on_time_limit(limit);
     }
-    let parts = parts(&mut table, sections, &mut words)?;
+    let parts = parts(&mut table, sections, &mut words, &inherited)?;
     let mut launch = resolve(&mut table, &parts, &words, &inherited, &mut on_time_limit)?;
     let embedding: embedding::Flags = table.read(Group::Embedding, &words)?;
     match script {
@@ -217,16 +220,19 @@ fn parts(
     table: &mut Table,
     sections: Vec<Section>,
     words: &mut Vec<Word>,
+    inherited: &Variables,
 ) -> Result<Vec<Part>, UsageError> {
     let parts = sections
         .into_iter()
         .map(|section| Part::read(table, section));
     let mut parts = parts.collect::<Result<Vec<_>, _>>()?;
     let has_no_program = |part: &Part| part.command.is_empty();
-    match (
-        parts.iter().find_map(|part| part.flags.configfile.clone()),
-        &parts[..],
-    ) {
+    let by_variable = || match &parts[..] {
+        [only] if has_no_program(only) => inherited.get("PALS_CONFIGFILE").map(Into::into),
+        _ => None,
+    };
+    let typed = parts.iter().find_map(|part| part.flags.configfile.clone());
+    match (typed.or_else(by_variable), &parts[..]) {
         (Some(path), [only]) if has_no_program(only) => {
             parts.extend(configfile::read(table, &path, words)?)
         }
@@ -256,7 +262,7 @@ fn resolve(
     inherited: &Variables,
     on_time_limit: &mut dyn FnMut(Duration),
 ) -> Result<LaunchOptions, UsageError> {
-    let mut notices = inert::notices(words);
+    let mut notices = inert::check(words)?;
     let environment: environment::Flags = table.read(Group::Environment, words)?;
     let assigned = environment.assigned(inherited, &mut notices);
     let (shared, own): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.command.is_empty());
@@ -279,16 +285,14 @@ fn resolve(
     for (name, value) in assigned.into_iter().chain(from_parameters) {
         job.env(name, value);
     }
-    environment.apply(&mut job);
+    environment.apply(&mut job, &variables)?;
     let has_framework = environment.has_framework();
     environment
         .limits
         .apply(&mut job, &variables, &mut notices)?;
-    let merges_stderr = table.read::<streams::Flags>(Group::Streams, words)?.apply(
-        &mut job,
-        &variables,
-        &mut notices,
-    )?;
+    let merges_stderr = table
+        .read::<streams::Flags>(Group::Streams, words)?
+        .apply(&mut job, &variables)?;
     let may_restart = endings.restarts.is_some();
     endings.apply(&mut job, &variables)?;
     let launch: launch::Flags = table.read(Group::Launch, words)?;
@@ -318,6 +322,8 @@ fn resolve(
     table
         .read::<placement::Flags>(Group::Placement, words)?
         .apply(&mut job, hosts, across, &variables, &mut notices)?;
+    notices.extend(inert_variables::check(&variables)?);
+    variables.parameters.check()?;
     notices.extend(variables.notices());
     if diagnosis.check && dry_run {
         return Err(UsageError(

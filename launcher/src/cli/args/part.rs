@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::inert::unsupported;
 use super::programs::OwnSettings;
 use super::table::{Group, Table, Word};
 use super::values;
@@ -27,6 +28,9 @@ pub(super) struct Flags {
     /// Number of ranks, as Open MPI spells it
     #[arg(short, value_name = "N", value_parser = values::count, conflicts_with = "np")]
     c: Option<u32>,
+    /// Lower -n to the largest of these numbers, such as 1,2,4:64:4 (FIRST:LAST:STEP)
+    #[arg(long, value_name = "COUNTS", value_parser = soft)]
+    soft: Option<Soft>,
     /// File of hosts: lines such as `a`, `a:4`, `a slots=4` or `n[01-08]`
     #[arg(short = 'f', long, alias = "default-hostfile", value_name = "FILE")]
     hostfile: Option<PathBuf>,
@@ -68,12 +72,56 @@ pub(super) struct Flags {
     /// As --genvall, for this program
     #[arg(long, conflicts_with = "envnone")]
     envall: bool,
+    #[arg(long, hide = true, value_name = "NAMES", value_delimiter = ',')]
+    envexcl: Vec<String>,
     /// Put this program's ranks in a named process set, for Open MPI's sessions
     #[arg(long, value_name = "NAME")]
     pset: Option<String>,
     /// Read the programs from a file, one a line with its flags
     #[arg(long, visible_alias = "app", value_name = "FILE")]
     pub(super) configfile: Option<PathBuf>,
+}
+
+/// The MPI standard's `-soft`: ranges of acceptable numbers of ranks, each a first, a last and a step.
+#[derive(Clone)]
+struct Soft(Vec<[i64; 3]>);
+
+fn soft(text: &str) -> Result<Soft, &'static str> {
+    let range = |range: &str| {
+        let numbers = range.split(':').map(|it| it.trim().parse::<i32>().ok());
+        match numbers.collect::<Option<Vec<_>>>()?[..] {
+            [only] => Some([only, only, 1].map(i64::from)),
+            [first, last] => Some([first, last, 1].map(i64::from)),
+            [first, last, step] if step != 0 => Some([first, last, step].map(i64::from)),
+            _ => None,
+        }
+    };
+    let ranges = text.split(',').map(range).collect::<Option<_>>();
+    ranges
+        .map(Soft)
+        .ok_or("give numbers and ranges, such as 1,2,4:64:4")
+}
+
+impl Soft {
+    /// The largest acceptable number that is at most `ranks`.
+    fn lower(&self, ranks: Option<u32>) -> Result<u32, UsageError> {
+        let ranks = ranks.ok_or_else(|| UsageError("-soft and PALS_SOFT need -n".into()))?;
+        let largest = |&[first, last, step]: &[i64; 3]| {
+            let (low, high) = if step > 0 {
+                (first, last)
+            } else {
+                (last, first)
+            };
+            let high = high.min(ranks.into());
+            Some(high - (high - first).rem_euclid(step)).filter(|&it| it >= low.max(1))
+        };
+        let largest = self.0.iter().filter_map(largest).max();
+        largest.map(|it| it as u32).ok_or_else(|| {
+            UsageError(format!(
+                "-soft or PALS_SOFT allows no number of ranks from 1 to {ranks}"
+            ))
+        })
+    }
 }
 
 /// A section of the command line or of a config file, with its flags parsed.
@@ -180,7 +228,16 @@ pub(super) fn job(
             program.process_set(name);
         }
         let default = if is_alone { &["PALS_NRANKS"][..] } else { &[] };
-        if let Some(ranks) = variables.flag_or(flags.ranks(), default, values::count)? {
+        let mut ranks = variables.flag_or(flags.ranks(), default, values::count)?;
+        let typed = (flags.soft.as_ref()).or(shared.iter().find_map(|it| it.flags.soft.as_ref()));
+        if let Some(soft) = variables.flag_or(typed.cloned(), &["PALS_SOFT"], soft)? {
+            ranks = Some(soft.lower(ranks)?);
+        }
+        if !is_alone && !flags.envexcl.is_empty() {
+            let advice = "use -genvexcl, or put env -u NAME in front of the program";
+            return Err(unsupported("-envexcl for one of several programs", advice));
+        }
+        if let Some(ranks) = ranks {
             program.ranks(ranks);
         }
         let (mut listed, mut hosts) = (flags.listed_hosts()?, host_list("-host", &flags.host)?);
@@ -205,7 +262,13 @@ pub(super) fn job(
     for program in programs {
         job.program(program);
     }
-    // Set first, so that any flag for the directory overrides it.
+    for name in parts.iter().flat_map(|part| &part.flags.envexcl) {
+        job.env_remove(name);
+    }
+    // These are set first, so that any flag overrides them.
+    if let Some(inherit) = environment::inherit_by_variable(variables)? {
+        job.inherit(inherit);
+    }
     if let Some(directory) = variables.get("PALS_WDIR") {
         job.current_dir(directory);
     }

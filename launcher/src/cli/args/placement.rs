@@ -7,14 +7,14 @@ use clap::Args;
 
 use super::values;
 use super::values::{InvalidCount, Variables};
-use super::{UsageError, part};
+use super::{UsageError, mca, part};
 use crate::Job;
-use crate::hosts::{self, Allocation, Entry, HostList, fold};
+use crate::hosts::{self, Allocation, Entry, HostList, Scheduler, fold};
 use crate::pinning::{AcrossHosts, BindRequest, Level};
 use crate::placement::{Distribution, PlacementRequest};
 
 const HOST_FILES: &[&str] = &["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PALS_HOSTFILE"];
-const HOST_LISTS: &[&str] = &["PALS_HOSTLIST"];
+const HOST_LISTS: &[&str] = &["PALS_HOSTLIST", "I_MPI_HYDRA_HOSTS_GROUP"];
 const DEFAULT_HOSTS: &str = "OMPI_MCA_orte_default_dash_host";
 const DEFAULT_HOST_FILE: &str = "OMPI_MCA_orte_default_hostfile";
 
@@ -111,10 +111,7 @@ impl Flags {
         variables: &Variables,
         notices: &mut Vec<String>,
     ) -> Result<(), UsageError> {
-        let allocation = match self.rmk.as_deref() {
-            Some("user") => Ok(None),
-            _ => Allocation::from_vars(|name| variables.inherited(name)),
-        };
+        let allocation = find_allocation(self.rmk.clone(), variables)?;
         let is_scheduled = !matches!(allocation, Ok(None));
         let sequence = across.host_file.as_ref().map(HostList::from_file);
         let hosts = find_hosts(sequence.transpose()?.or(hosts), is_scheduled, variables)?;
@@ -165,6 +162,44 @@ impl Flags {
         }
         Ok(())
     }
+}
+
+/// The scheduler's allocation, unless `-rmk` or Open MPI's `ras` says to ignore it. The inner error
+/// is that of reading it.
+fn find_allocation(
+    rmk: Option<String>,
+    variables: &Variables,
+) -> Result<Result<Option<Allocation>, hosts::Error>, UsageError> {
+    const REQUIRED: &str = "OMPI_MCA_orte_allocation_required";
+    let rmk = variables.flag_or(rmk, &["HYDRA_RMK", "I_MPI_HYDRA_RMK"], str::parse)?;
+    let ras = variables.get("OMPI_MCA_ras").unwrap_or_default();
+    let is_allowed = |allocation: &Allocation| {
+        let components: &[_] = match allocation.scheduler {
+            Scheduler::Pbs | Scheduler::Torque => &["tm", "pbs"],
+            Scheduler::Slurm => &["slurm"],
+            Scheduler::Sge => &["gridengine"],
+            Scheduler::Lsf => &["lsf"],
+        };
+        let ras = ras.to_string_lossy();
+        let mut allowed = components.iter().map(|it| mca::allows(&ras, it));
+        match ras.starts_with('^') {
+            true => allowed.all(|is_allowed| is_allowed),
+            false => allowed.any(|is_allowed| is_allowed),
+        }
+    };
+    let allocation = match rmk.as_deref() {
+        Some("user") => Ok(None),
+        _ => Allocation::from_vars(|name| variables.inherited(name)),
+    };
+    let allocation = allocation.map(|found| found.filter(is_allowed));
+    let is_required = variables.flag_or(None, &[REQUIRED], values::boolean)? == Some(true);
+    if is_required && matches!(allocation, Ok(None)) {
+        let label = variables.label(REQUIRED);
+        return Err(UsageError(format!(
+            "{label} allows jobs only inside a scheduler's allocation; submit this one"
+        )));
+    }
+    Ok(allocation)
 }
 
 /// The hosts of the command line, or else those of a variable or an Open MPI parameter.
@@ -228,7 +263,7 @@ fn ranks_per_host(
     variables: &Variables,
     notices: &mut Vec<String>,
 ) -> Result<Option<PerHost>, UsageError> {
-    const NAMES: &[&str] = &["I_MPI_PERHOST", "PALS_PPN"];
+    const NAMES: &[&str] = &["I_MPI_PERHOST", "PALS_PPN", "HYDRA_PPN"];
     let lists_ranks = across.sequential || across.hosts_by_rank.is_some();
     let has_variable = variables.first(NAMES).is_some();
     let mut mapped = across.ranks_per_host;

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use clap::Args;
 
 use super::UsageError;
+use super::inert::{USE_EVENTS, unsupported};
 use super::values;
 use super::values::{Variables, split_at_equals};
 use crate::pinning::Peer;
@@ -113,13 +114,12 @@ impl Flags {
         mut self,
         job: &mut Job,
         variables: &Variables,
-        notices: &mut Vec<String>,
     ) -> Result<bool, UsageError> {
         if let Some(directory) = self.output_filename.take() {
             self.set_directory(directory.as_bytes())?;
         }
         for option in std::mem::take(&mut self.output) {
-            self.take_output_option(option.as_bytes(), job, notices)?;
+            self.take_output_option(option.as_bytes(), job)?;
         }
         job.line_buffer(self.line_buffer || is_on(variables, "PALS_LINE_BUFFER"));
         job.pty(self.pty);
@@ -152,12 +152,7 @@ impl Flags {
     }
 
     /// Turns one item of Open MPI's `--output` into the flags that mean the same.
-    fn take_output_option(
-        &mut self,
-        mut option: &[u8],
-        job: &mut Job,
-        notices: &mut Vec<String>,
-    ) -> Result<(), UsageError> {
+    fn take_output_option(&mut self, mut option: &[u8], job: &mut Job) -> Result<(), UsageError> {
         let mut is_qualified = false;
         while let Some(colon) = memchr::memrchr(b':', option) {
             match option[colon + 1..].to_ascii_lowercase().as_slice() {
@@ -176,7 +171,7 @@ impl Flags {
             ("rank", []) => self.label = true,
             ("timestamp", []) => self.timestamp_output = true,
             ("merge" | "merge-stderr-to-stdout", []) => self.merge_stderr_to_stdout = true,
-            ("xml", []) => notices.push("--output xml has no effect".into()),
+            ("xml", []) => return Err(unsupported("--output xml", USE_EVENTS)),
             ("dir" | "directory", path) => self.set_directory(path)?,
             ("file" | "filename", path) => self.set_files(path, ["%W.%r.out", "%W.%r.err"])?,
             _ => {

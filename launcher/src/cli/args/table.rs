@@ -193,7 +193,7 @@ mod tests {
     fn the_normaliser_knows_every_spelling_in_the_table() {
         let mut table = Table::default();
         for spelling in spellings() {
-            let typed = [&spelling, "1", "1", "program"].map(OsString::from);
+            let typed = [&spelling, "fwd", "1", "program"].map(OsString::from);
             if let Err(error) = crate::cli::args::words::split(&mut table, typed, &mut Vec::new()) {
                 panic!("{spelling}: {error}");
             }

@@ -47,6 +47,11 @@ pub(super) fn split(
             job.extend(std::iter::repeat_n(once, word.len() - 1));
         } else if reads_flags && is_flag(&word) {
             let (flag, repeats) = flag(table, &word, &mut typed)?;
+            if let Some(directives) = super::runtime_options::expand(&flag.1) {
+                let flags = Vec::from_iter(directives?.into_iter().map(OsString::from));
+                split(table, flags, job)?;
+                continue;
+            }
             if super::programs::is_per_program(&flag) {
                 refuse_second_value(&section.per_program, &flag.1, "one program")?;
                 if !section.per_program.contains(&flag) {

@@ -84,10 +84,7 @@ impl Control {
         if self.stage == Stage::Running && !self.tolerate_exit(&exit) {
             let world = &mut self.worlds[number];
             let has_others = world.spec.world.size > 1 || number > 0;
-            match (
-                world.wireup.judge(&exit, self.rules.abort_on_failure),
-                status,
-            ) {
+            match (world.wireup.judge(&exit, &self.rules), status) {
                 (Verdict::Fine, _) => {}
                 (Verdict::Failed, _) => self.causes.add(exit.failure(false), now),
                 (

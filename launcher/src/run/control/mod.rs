@@ -39,6 +39,7 @@ pub(crate) struct ControlRules {
     /// Whether the ranks' stacks are taken before SIGTERM ends them.
     pub(crate) stacks: bool,
     pub(crate) abort_on_failure: Option<bool>,
+    pub(crate) allows_no_finalize: bool,
     /// How long a start-up fence may last before it is reported.
     pub(crate) stall_timeout: Option<Duration>,
     /// The caller's variables that the ranks did not get, which such a report names.

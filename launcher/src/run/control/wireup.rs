@@ -7,6 +7,7 @@ use bytes::Bytes;
 use rankrun_process::Status;
 use rankrun_tree::protocol::{HostId, Phase, Protocol};
 
+use super::ControlRules;
 use crate::{Failure, RankExit};
 
 /// The most data in one fence.
@@ -68,11 +69,12 @@ impl Wireup {
     }
 
     /// Decides what an exit means, and remembers it if it may become fatal later.
-    pub(super) fn judge(&mut self, exit: &RankExit, abort_on_failure: Option<bool>) -> Verdict {
+    pub(super) fn judge(&mut self, exit: &RankExit, rules: &ControlRules) -> Verdict {
+        let abort_on_failure = rules.abort_on_failure;
         let has_failed = exit.status != Status::Exited(0);
         let was_killed = matches!(exit.status, Status::Killed { .. });
         let is_fatal = match exit.phase {
-            Phase::Initialized => true,
+            Phase::Initialized => has_failed || self.is_waiting || !rules.allows_no_finalize,
             Phase::BeforeInit if self.is_waiting || has_failed && self.uses_pmi => true,
             Phase::BeforeInit => has_failed && abort_on_failure.unwrap_or(was_killed),
             Phase::Finalized => {

@@ -1,6 +1,8 @@
 /* The start of the DWARF 4 unit for MPIR's variables, and the macros that complete it. It says:
  *
  *     typedef struct {{ char *host_name; char *executable_name; int pid; }} MPIR_PROCDESC;
+ *
+ * The sections are `unique`, because the compiler's own units assume that they start theirs.
  */
 
 /* An abbreviation: its code, its tag, whether it has children, and pairs of attribute and form.
@@ -9,7 +11,7 @@
  *             0x3e encoding, 0x3f external, 0x49 type
  * Forms:      0x08 string, 0x0b data1, 0x13 ref4, 0x18 exprloc, 0x19 flag_present
  */
-.pushsection .debug_abbrev, "", %progbits
+.pushsection .debug_abbrev, "", %progbits, unique, 1
 .Lmpir_abbreviations:
     .byte 1, 0x11, 1,  0x03, 0x08,  0x13, 0x0b,  0, 0                           /* compile_unit */
     .byte 2, 0x24, 0,  0x03, 0x08,  0x0b, 0x0b,  0x3e, 0x0b,  0, 0              /* base_type */
@@ -40,7 +42,7 @@
 .popsection
 .endm
 
-.pushsection .debug_info, "", %progbits
+.pushsection .debug_info, "", %progbits, unique, 1
 .Lmpir_unit:
     /* The header: length, version, abbreviations, and the size of an address. */
     .4byte .Lmpir_end - .Lmpir_unit - 4

@@ -23,7 +23,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use rankrun_process::{describe, threads};
 use rankrun_tree::protocol::staging::{EntryKind, Manifest, Piece};
 use rankrun_tree::protocol::{HostError, HostId, QueryAnswer, QueryId, QueryReply, WorldSpec};
@@ -39,8 +38,8 @@ static FOLDER_PATH: OnceLock<File> = OnceLock::new();
 
 /// Lets a keeper that is forked after this call [`remove_copies`].
 pub(crate) fn share_with_keeper() {
-    if let Ok(file) = memfd_create(c"staging", MFdFlags::MFD_CLOEXEC) {
-        FOLDER_PATH.get_or_init(|| file.into());
+    if let Ok(file) = rankrun_pinning::memfd("staging") {
+        FOLDER_PATH.get_or_init(|| file);
     }
 }
 

@@ -36,6 +36,7 @@ mod pmix;
 mod pool;
 mod proxies;
 mod python;
+mod release;
 mod restart;
 mod scale;
 mod schedulers;

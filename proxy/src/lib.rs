@@ -31,3 +31,7 @@ pub use {
     ranks::{start::RankEvent, streams::RankStreams},
     world::{Ranks, Setup, Worlds},
 };
+
+// What the fuzzer needs to stage files without a proxy.
+#[doc(hidden)]
+pub use staging::{discard_copies, transfer_files};

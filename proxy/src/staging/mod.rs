@@ -73,6 +73,13 @@ pub(crate) fn start_removal() {
     }
 }
 
+/// Removes the copies, so that the next transfer starts a new folder. None may be under way.
+pub fn discard_copies() {
+    if let Some(store) = lock().take() {
+        folder::remove(&store.folder.path);
+    }
+}
+
 fn lock() -> MutexGuard<'static, Option<Store>> {
     STORE.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -179,7 +186,8 @@ fn share_a_file(one: &Manifest, other: &Manifest) -> bool {
     entries.any(|entry| matches!(entry.kind, EntryKind::File(_)) && is_in_other(&entry.path))
 }
 
-fn transfer_files(
+/// Receives the files of `manifest` that this host lacks, and puts all its entries in place.
+pub fn transfer_files(
     manifest: &Manifest,
     stream: mpsc::Receiver<Piece>,
     host: HostId,

@@ -55,11 +55,13 @@ pub(super) fn file(
 }
 
 pub(super) fn file_line(hosts: &mut HostList, line: &str) -> Result<(), Fault> {
-    // A spreadsheet's `node1,4` would otherwise pass for two hosts.
-    let is_number = |text: &str| text.trim().parse::<u32>().is_ok();
-    if line.split_once(',').is_some_and(|(name, count)| {
-        is_number(count) && !is_number(name) && !name.contains(BINDING)
-    }) {
+    // A spreadsheet's row `node1,4,note` would otherwise pass for three hosts.
+    let is_number = |text: &str| text.parse::<u32>().is_ok();
+    let mut cells = items(line);
+    if line.contains(',')
+        && cells.next().is_some_and(|name| !is_number(name))
+        && cells.next().is_some_and(is_number)
+    {
         return Err(Fault::Form(excerpt(line)));
     }
     items(line).try_for_each(|item| add(hosts, item))

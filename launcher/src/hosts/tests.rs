@@ -129,7 +129,7 @@ fn a_file_reads_alike_however_it_was_saved() {
 
 #[test]
 fn a_bad_file_is_named_with_its_line() {
-    for bad in ["127.0.0.1 a", "node1,4", "\u{1b}[2J"] {
+    for bad in ["127.0.0.1 a", "node1,4", "a,4,", "a,4,gpu", "\u{1b}[2J"] {
         let file = file(format!("a\r\n\r\n{bad}\r\n"));
         let message = HostList::from_file(&file).unwrap_err().to_string();
         assert!(

@@ -18,7 +18,7 @@ pub(super) fn read_at_most(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A file's text, without a byte-order mark, and with LF for the line ends CRLF and CR.
+/// A file's text, without byte-order marks, and with LF for the line ends CRLF and CR.
 pub(super) fn read_text(path: &Path) -> io::Result<Vec<u8>> {
     let bytes = read_at_most(path, MAX_TEXT_BYTES)?;
     let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
@@ -30,5 +30,18 @@ pub(super) fn read_text(path: &Path) -> io::Result<Vec<u8>> {
         unix.push(b'\n');
         unix.extend(line.strip_prefix(b"\n").unwrap_or(line));
     }
-    Ok(unix)
+    // Joining files with `cat` leaves marks in the middle, and raw bytes still have the first.
+    let lines = unix.split_inclusive(|&byte| byte == b'\n');
+    let lines = lines.map(|line| line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line));
+    Ok(lines.flatten().copied().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_byte_order_mark_stays_in_joined_files_or_beside_latin_1() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, b"\xef\xbb\xbfa \xe9\r\n\xef\xbb\xbfb").unwrap();
+        assert_eq!(super::read_text(file.path()).unwrap(), b"a \xe9\nb");
+    }
 }

@@ -8,6 +8,9 @@ PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
 # Everything that Debian does not package lives here, shared by all checkouts.
 export RANKRUN_TESTS_CACHE=${RANKRUN_TESTS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rankrun-tests}
 
+# Exists if these scripts installed Docker.
+docker_is_ours=$RANKRUN_TESTS_CACHE/docker.installed
+
 # What `cargo build` needs besides Rust.
 # shellcheck disable=SC2034
 build_packages=(ca-certificates gcc libc6-dev pkgconf libhwloc-dev libudev-dev)
@@ -42,7 +45,7 @@ lock() {
     flock 9
 }
 
-# Installs those of the named Debian packages that are missing.
+# Installs those of the named Debian packages that are missing, and starts none of their services.
 install_packages() (
     command -v apt-get >/dev/null || die "this script installs Debian packages. Elsewhere, install these and use cargo: $*"
     lock apt
@@ -53,10 +56,24 @@ install_packages() (
     done
     ((${#missing[@]})) || return 0
     say "installing Debian packages: ${missing[*]}"
-    # One unreachable source must not stop the install; if it matters, the install says so.
-    as_root sh -c "apt-get -qq update; DEBIAN_FRONTEND=noninteractive apt-get -qq -y \
--o DPkg::Lock::Timeout=600 --no-install-recommends install ${missing[*]}" >&2 9<&-
+    as_root scripts/install-packages "${missing[@]}" >&2 9<&-
+    [[ " ${missing[*]} " != *" docker.io "* ]] || touch "$docker_is_ours"
 )
+
+# Runs Docker's daemon until the calling script ends, if it is stopped and was installed for the tests.
+# The user's own Docker is never started, since that may start their containers.
+start_docker() {
+    [[ -f $docker_is_ours ]] || return 0
+    lock docker # Another checkout's tests would stop it.
+    as_root docker info >/dev/null 2>&1 && return
+    say "starting Docker until the tests end"
+    if [[ -d /run/systemd/system ]]; then
+        trap 'as_root systemctl stop docker.socket docker containerd' EXIT
+    else
+        trap 'as_root service docker stop >&2' EXIT
+    fi
+    as_root service docker start >&2 9<&- || say "Docker did not start, so the tests that need it cannot run"
+}
 
 # provide FOLDER INSTALLER SPEC...: fills a folder of the cache, unless it already holds these specs.
 # The list of specs is written last, so an interrupted install is redone.
@@ -88,7 +105,7 @@ from_debian() {
         -o "Dir::State=$state" -o "Dir::State::status=$state/status" -o "Dir::Cache=$state")
     mkdir -p "$state"/{lists,archives}/partial
     touch "$state/status"
-    "${apt[@]}" update || true # As in install_packages.
+    "${apt[@]}" update || true # As in scripts/install-packages.
     "${apt[@]}" --download-only --no-install-recommends install "${@:3}"
     # Debian has /bin, /lib and /sbin as links, and packages use both spellings.
     mkdir -p "$1"/usr/{bin,lib,lib64,sbin}

@@ -17,3 +17,5 @@ pub use rankrun_process::spawn::c_string;
 pub use rankrun_process::threads::thread;
 pub use rankrun_proxy::PMIX_SERVER;
 pub use rankrun_virtual_hosts::cover_files;
+
+pub use crate::job::ancestors::variable_of_an_ancestor;

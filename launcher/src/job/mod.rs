@@ -1,5 +1,6 @@
 //! A job: what the user asks to have run. It only collects settings, and a launch never changes it.
 
+pub(crate) mod ancestors;
 pub(crate) mod caller;
 mod command_line;
 pub(crate) mod environment;

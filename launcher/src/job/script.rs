@@ -9,11 +9,10 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 
-use procfs_core::FromRead;
-use procfs_core::process::Stat;
 use rankrun_tree::protocol::GPU_LISTS;
 
 use crate::hosts::Scheduler;
+use crate::job::ancestors::Ancestor;
 use crate::job::caller::Caller;
 
 /// Slurm's default limit on a batch script.
@@ -22,14 +21,15 @@ const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 /// The names of the variables that were set, changed or unset since the job started.
 pub(crate) fn changed_variables(caller: &Caller, scheduler: Scheduler) -> BTreeSet<OsString> {
     let job_id = scheduler.job_id_variable();
-    let initial = caller
-        .variable(job_id)
-        .and_then(|id| initial_environment(job_id, id));
+    let is_of_the_job = |ancestor: &Ancestor| {
+        (ancestor.variable(job_id)).is_some_and(|id| caller.variable(job_id) == Some(id))
+    };
+    let processes = Vec::from_iter(Ancestor::all().take_while(is_of_the_job));
     let mut changed = BTreeSet::new();
-    match initial {
-        Some((initial, processes)) => {
+    match processes.last() {
+        Some(first) => {
             changed.extend(exported_by_scripts(caller, &processes));
-            let mut initial: BTreeMap<_, _> = entries(&initial).collect();
+            let mut initial: BTreeMap<_, _> = first.variables().collect();
             for (name, value) in caller.variables.iter() {
                 if initial.remove(name.as_os_str()) != Some(value) {
                     changed.insert(name.clone());
@@ -73,8 +73,8 @@ fn narrowed_gpu_lists(caller: &Caller) -> impl Iterator<Item = &'static str> {
 /// The variables that a script among `processes` sets to their present value, on a line of the form
 /// `export NAME=VALUE`. The environment cannot show that if the scheduler had set the same value, as
 /// with `OMP_NUM_THREADS=1` on a first host of one CPU.
-fn exported_by_scripts(caller: &Caller, processes: &[u32]) -> Vec<OsString> {
-    let script = |pid: &u32| {
+fn exported_by_scripts(caller: &Caller, processes: &[Ancestor]) -> Vec<OsString> {
+    let script = |Ancestor { pid, .. }: &Ancestor| {
         let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
         let mut args = command.split(|&byte| byte == 0).skip(1);
         read_script(OsStr::from_bytes(args.find(|arg| arg.starts_with(b"/"))?))
@@ -104,32 +104,4 @@ fn read_script(path: &OsStr) -> Option<String> {
         return None;
     }
     io::read_to_string(File::open(path).ok()?.take(size)).ok()
-}
-
-/// The environment of the job's first process, and the processes from this one's parent up to it.
-/// `None` if not even the parent belongs to the job.
-fn initial_environment(job_id: &str, id: &OsStr) -> Option<(Vec<u8>, Vec<u32>)> {
-    let (mut farthest, mut pid) = (None, Some(std::os::unix::process::parent_id()));
-    let mut processes = Vec::new();
-    while let Some(ancestor) = pid
-        && let Ok(environment) = fs::read(format!("/proc/{ancestor}/environ"))
-        && entries(&environment).any(|entry| entry == (job_id.as_ref(), id))
-    {
-        (farthest, pid) = (Some(environment), parent_of(ancestor));
-        processes.push(ancestor);
-    }
-    Some((farthest?, processes))
-}
-
-fn parent_of(pid: u32) -> Option<u32> {
-    let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
-    stat.ppid.try_into().ok()
-}
-
-/// The names and values in the contents of a `/proc/PID/environ`.
-fn entries(environment: &[u8]) -> impl Iterator<Item = (&OsStr, &OsStr)> {
-    environment.split(|&byte| byte == 0).filter_map(|entry| {
-        let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
-        Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
-    })
 }

@@ -1,9 +1,9 @@
 //! The virtual hosts of a session: it makes them before its first proxy, and removes them after its
 //! last. Both can block, and so run on a thread.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::OsString;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use rankrun_process::clock::Clock;
 use rankrun_process::threads;
@@ -20,7 +20,7 @@ use crate::{Event, Failure, Fault, Job, Notice, VirtualHostsError};
 pub(crate) struct SessionHosts {
     /// `None` once they are removed.
     running: RwLock<Option<RunningHosts>>,
-    /// Whether each host is cut off. Its link is not on the hosts' network, so it is cut apart.
+    /// Whether each host is cut off. Its link is not on the hosts' network, and must be cut separately.
     is_cut: HashMap<String, watch::Sender<bool>>,
 }
 
@@ -120,8 +120,8 @@ async fn on_thread<T: Send + 'static>(
 #[derive(Debug)]
 pub(crate) struct FaultSchedule {
     hosts: Option<Arc<SessionHosts>>,
-    /// The next is last.
-    pending: Arc<Mutex<Vec<TimedFault>>>,
+    /// In the order in which they are due.
+    pending: Arc<Mutex<VecDeque<TimedFault>>>,
     events: UnboundedSender<Event>,
     timer: Option<tokio::task::AbortHandle>,
 }
@@ -139,34 +139,26 @@ impl FaultSchedule {
         }
         let mut pending = job.faults.clone();
         pending.sort_by_key(|timed| timed.delay);
-        pending.reverse();
         Ok(Self {
             hosts,
-            pending: Arc::new(Mutex::new(pending)),
+            pending: Arc::new(Mutex::new(pending.into())),
             events,
             timer: None,
         })
     }
 
-    /// Starts the time from which the delays count.
+    /// Starts the time from which the delays count, unless it runs already.
     pub(crate) fn start(&mut self) {
-        let Some(hosts) = self.hosts.clone() else {
+        let Some(hosts) = self.hosts.clone().filter(|_| self.timer.is_none()) else {
             return;
         };
         let (pending, events) = (self.pending.clone(), self.events.clone());
-        let pending = move |take| {
-            let mut pending = pending.lock().unwrap_or_else(PoisonError::into_inner);
-            if take {
-                pending.pop()
-            } else {
-                pending.last().cloned()
-            }
-        };
+        let delays = Vec::from_iter(lock(&pending).iter().map(|timed| timed.delay));
         let mut clock = Clock::default();
         let timer = tokio::spawn(async move {
-            while let Some(next) = pending(false) {
-                clock.reach(Some(next.delay)).await;
-                let Some(TimedFault { fault, host, .. }) = pending(true) else {
+            for delay in delays {
+                clock.reach(Some(delay)).await;
+                let Some(TimedFault { fault, host, .. }) = lock(&pending).pop_front() else {
                     return;
                 };
                 // This comes first, so that the cause is read ahead of its effects.
@@ -188,12 +180,15 @@ impl Drop for FaultSchedule {
     fn drop(&mut self) {
         let Some(timer) = &self.timer else { return };
         timer.abort();
-        let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
-        while let Some(TimedFault { fault, host, delay }) = pending.pop() {
+        for TimedFault { fault, host, delay } in lock(&self.pending).drain(..) {
             let why = format!("the run was over before {} s", delay.as_secs_f32());
             let _ = self.events.send(not_injected(fault, host, why));
         }
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn not_injected(fault: Fault, host: String, why: String) -> Event {

@@ -105,6 +105,14 @@ fn ranks_keep_the_users_id_files_environment_and_input() {
 }
 
 #[test]
+fn files_that_are_named_by_process_id_do_not_collide() {
+    let Some(bed) = testbed() else { return };
+    let run = rankrun(&bed, "--virtual-hosts 3 -ppn 2 sh -c 'touch log.$$'");
+    run.run().success();
+    bed.sh("ls log.* | wc -l").run().prints("6\n");
+}
+
+#[test]
 fn an_exported_hostname_is_the_hosts_own() {
     let Some(bed) = testbed() else { return };
     let run = rankrun(&bed, "--virtual-hosts 2 printenv HOSTNAME").env("HOSTNAME", "outside");

@@ -58,6 +58,22 @@ fn missing_names_are_supplied_and_removed_however_the_pool_ends() {
     assert!(!has_temporary_files(&bed));
 }
 
+/// tox, for one, passes on little more than `PATH`.
+#[test]
+fn a_launch_whose_environment_was_cleared_is_still_in_the_pool() {
+    let Some(bed) = testbed() else { return };
+    // `mpiexec` is covered, and `mpirun` is supplied, since it leads to a program with other uses.
+    bed.script("mpiexec", "echo the library");
+    std::os::unix::fs::symlink(bed.script("other", ""), bed.bin().join("mpirun")).unwrap();
+    let script = r#"env -i ../bin/mpiexec -n 2 /bin/hostname
+        env -i PATH="$PATH" mpirun -n 2 hostname
+        [ "$(RANKRUN_POOL= mpiexec -n 1 hostname)" = "$(hostname)" ]"#;
+    let run = rankrun(&bed, "--virtual-hosts 2 --pool -- sh -c").arg(script);
+    run.run()
+        .success()
+        .lines(["host1", "host1", "host2", "host2"]);
+}
+
 #[test]
 fn a_script_that_launches_nothing_is_pointed_out() {
     let Some(bed) = testbed() else { return };
@@ -82,7 +98,7 @@ fn the_pool_goes_on_without_a_killed_host() {
         "mpirun -host host2 rank hang || mpirun -n 1 -host host2 true; mpirun -n 2 hostname";
     let run = rankrun(
         &bed,
-        "--virtual-hosts 3 --inject kill:host2@0.5 --pool -- sh -c",
+        "--virtual-hosts 3 --inject kill:host2@0 --pool -- sh -c",
     );
     let run = run.arg(script).run();
     run.status(0).lines(["host1", "host3"]);

@@ -1,6 +1,8 @@
 //! Process 1 of a host. It sets the host up, reaps its orphans, and signals all its processes when
 //! the holder asks. When it ends, the kernel kills whatever else runs on the host.
 
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -62,9 +64,22 @@ fn set_up(hosts: &VirtualHosts, index: usize) -> StepResult<SignalFd> {
     sethostname(&hosts.names[index]).during(Step::MakeNamespaces)?;
     network::connect(&router, index)?;
     mounts::prepare_host(hosts)?;
+    choose_process_ids(index, hosts.names.len());
     network::await_carrier()?;
     SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)
         .during(Step::RunInit)
+}
+
+/// Makes the host at `index` of `count` number its processes from its own part of the range of ids.
+///
+/// Otherwise the ranks of every host and every job would have the same ids, and would overwrite each
+/// other's files with names such as `/tmp/log.PID`. A kernel may lack the setting.
+fn choose_process_ids(index: usize, count: usize) {
+    let limit = fs::read_to_string("/proc/sys/kernel/pid_max").unwrap_or_default();
+    let part = limit.trim().parse().unwrap_or(0) / count;
+    let offset = (RandomState::new().hash_one(index) as usize).checked_rem(part / 2);
+    let last = index * part + offset.unwrap_or(0);
+    let _ = fs::write("/proc/sys/kernel/ns_last_pid", last.to_string());
 }
 
 /// Signals every other process of this host. This fails only if there is none.

@@ -35,4 +35,8 @@ pub(crate) fn prepare() {
             libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
         }
     }
+    if let Some(address) = crate::launcher_names::lost_pool_address() {
+        // SAFETY: the command has not started a thread yet.
+        unsafe { std::env::set_var(rankrun::POOL_VARIABLE, address) };
+    }
 }

@@ -11,12 +11,42 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use rankrun::Failure;
-use rankrun::os::cover_files;
+use rankrun::os::{cover_files, variable_of_an_ancestor};
+use rankrun::{Failure, POOL_VARIABLE};
 
 const NAMES: [&str; 2] = ["mpirun", "mpiexec"];
 /// Hydra's and Debian's endings for those names.
 const ENDINGS: [&str; 4] = ["", ".hydra", ".mpich", ".openmpi"];
+
+/// How the name of the temporary folder starts.
+const FOLDER_PREFIX: &str = "rankrun-bin-";
+
+/// The address of the pool that made rankrun run under this name, if the environment has lost it.
+///
+/// tox and other test runners pass on only the variables that they know. The launch would then run
+/// on this machine alone, and pass.
+pub(crate) fn lost_pool_address() -> Option<OsString> {
+    let is_called_rankrun = Path::new(&env::args_os().next()?).ends_with("rankrun");
+    if is_called_rankrun || env::var_os(POOL_VARIABLE).is_some() {
+        return None;
+    }
+    let has_folder =
+        env::var_os("PATH").is_some_and(|path| path.to_string_lossy().contains(FOLDER_PREFIX));
+    (has_folder || is_mounted_over_a_launcher()).then(|| variable_of_an_ancestor(POOL_VARIABLE))?
+}
+
+fn is_mounted_over_a_launcher() -> bool {
+    // A mounted file has the name of the one that it covers, and a link has not.
+    let Some(file) = env::current_exe()
+        .ok()
+        .filter(|it| !it.ends_with("rankrun"))
+    else {
+        return false;
+    };
+    let mount_point = format!(" {} ", file.to_string_lossy().replace(' ', "\\040"));
+    let mounts = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    String::from_utf8_lossy(&mounts).contains(&mount_point)
+}
 
 /// The temporary folder, if one is needed. Dropping this removes it.
 #[derive(Default)]
@@ -46,7 +76,7 @@ impl LauncherNames {
     }
 
     fn link(names: &[&str], rankrun: &Path) -> io::Result<Self> {
-        let name = format!("rankrun-bin-{:016x}", RandomState::new().hash_one(0));
+        let name = format!("{FOLDER_PREFIX}{:016x}", RandomState::new().hash_one(0));
         // A colon would split the entry of `PATH`.
         let is_usable = |place: &PathBuf| {
             place.is_absolute() && place.is_dir() && env::join_paths([place]).is_ok()

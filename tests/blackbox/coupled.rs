@@ -264,24 +264,23 @@ for_libraries!(ifhn_chooses_the_network_of_mpi: mpich5 Mpich5);
 fn ifhn_chooses_the_network_of_mpi(mpi: Mpi) -> Option<()> {
     let built = Built::new(Testbed::hosts(2)?, mpi, "hello.c")?;
     let bed = &built.bed;
+    bed.connect(["a", "b"], "mpi0");
     for (host, number) in [("a", 1), ("b", 2)] {
-        let second_network = format!(
-            "ip link add mpi0 link eth0 type macvlan mode bridge &&
-            ip address add 10.78.0.{number}/24 dev mpi0 && ip link set mpi0 up"
-        );
+        let second_network =
+            format!("ip address add 10.88.0.{number}/24 dev mpi0 && ip link set mpi0 up");
         bed.sh(&second_network).on(host).run().success();
     }
-    bed.write("hosts", "a:1 ifhn=10.78.0.1\nb:1 ifhn=mpi0\n");
+    bed.write("hosts", "a:1 ifhn=10.88.0.1\nb:1 ifhn=mpi0\n");
     built.rankrun("-f hosts @").run().status(0);
-    let connections = bed.sh("ip tcp_metrics | grep -c '^10.78.0.2 '").run();
+    let connections = bed.sh("ip tcp_metrics | grep -c '^10.88.0.2 '").run();
     connections.prints("1\n");
 
-    bed.write("hosts", "a:1 ifhn=10.78.0.2\nb:1\n");
+    bed.write("hosts", "a:1 ifhn=10.88.0.2\nb:1\n");
     let refused = built.rankrun("-f hosts echo started").run();
     refused
         .status(125)
         .prints("")
-        .says_once(["ifhn=10.78.0.2", "no interface"]);
+        .says_once(["ifhn=10.88.0.2", "no interface"]);
     Some(())
 }
 

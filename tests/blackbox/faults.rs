@@ -6,7 +6,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use rankrun_tests::{Finished, Hosts, Process, Running, Signal, Testbed};
+use rankrun_tests::{Fault, Finished, Hosts, Process, Running, Signal, Testbed};
 
 /// Three ranks, each of which says `up` and is then held at some point until there is a file `go`.
 const BEFORE_INIT: &str = "say=up await=go init fence finalize";
@@ -171,10 +171,9 @@ fn a_partition_that_heals_in_time_is_survived() {
     let Some(bed) = Testbed::hosts(3) else { return };
     let job = held(&bed, CHAIN, IN_A_FENCE);
     bed.cut_off("c");
-    bed.sh("touch go; sleep 2; ip link set eth0 up")
-        .on("c")
-        .run()
-        .success();
+    bed.write("go", "");
+    std::thread::sleep(Duration::from_secs(2));
+    bed.restore("c");
     job.wait().success();
 }
 
@@ -288,39 +287,30 @@ fn a_host_that_dies_under_its_check_does_not_fail_those_below_it() {
         .says_once(["without b", "SIGKILL"]);
 }
 
-fn docker(bed: &Testbed, verb: &str, host: &str) {
-    let container = bed.container(host).expect("a container");
-    let done = Command::new("docker").args([verb, container]).output();
-    assert!(
-        done.is_ok_and(|done| done.status.success()),
-        "docker {verb}"
-    );
-}
-
 #[test]
 fn a_container_that_is_paused_briefly_is_survived_and_one_paused_or_killed_for_good_is_lost() {
     let Some(bed) = Hosts::new(3).docker().start() else {
         return;
     };
     let job = held(&bed, CHAIN, IN_A_FENCE);
-    docker(&bed, "pause", "b");
+    bed.inject(Fault::Pause, "b");
     bed.write("go", "");
     std::thread::sleep(Duration::from_secs(1));
-    docker(&bed, "unpause", "b");
+    bed.restore("b");
     job.wait().success();
     bed.sh("rm go").run().success();
 
     let flags = format!("{CHAIN} --link-timeout 4");
     let job = held(&bed, &flags, BEFORE_INIT);
-    docker(&bed, "pause", "b");
+    bed.inject(Fault::Pause, "b");
     job.wait_for("lost b", 1);
-    docker(&bed, "unpause", "b");
+    bed.restore("b");
     wait_for_both_sides(&bed, job)
         .status(125)
         .says_once(["lost b", "no answer"]);
 
     let job = held(&bed, &flags, RUNNING);
-    docker(&bed, "kill", "c");
+    bed.inject(Fault::Kill, "c");
     wait_for_both_sides(&bed, job)
         .status(125)
         .lines(["up"; 3])

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::AtomicUsize;
 
+use rankrun_virtual_hosts::{Fault, RunningHosts};
 use tempfile::TempDir;
 
 use crate::Running;
@@ -21,6 +22,7 @@ use crate::{Hosts, Mpi, Process, Run};
 #[derive(Debug)]
 pub struct Testbed {
     /// Declared before `root`, so that the hosts are dropped before their files are removed.
+    pub(crate) running: Option<RunningHosts>,
     pub(crate) hosts: Vec<TestHost>,
     /// How many runs have started and not finished.
     pub(crate) runs: AtomicUsize,
@@ -42,6 +44,7 @@ impl Testbed {
             install(&binaries().join(name), &root.path().join("bin").join(name));
         }
         Self {
+            running: None,
             hosts: Vec::new(),
             runs: AtomicUsize::new(0),
             root,
@@ -163,11 +166,6 @@ impl Testbed {
         self.host(host).address
     }
 
-    /// The name of a host's Docker container, if it is one.
-    pub fn container(&self, host: &str) -> Option<&str> {
-        self.host(host).container.as_deref()
-    }
-
     /// What runs on a host, besides the host itself.
     pub fn processes_on(&self, host: &str) -> Vec<Process> {
         let host = self.host(host);
@@ -176,22 +174,39 @@ impl Testbed {
             .collect()
     }
 
-    /// Takes a host's network interface down, so that its peers hear nothing more. The ssh stand-in does not use
+    /// Takes a host off the network, so that its peers hear nothing more. The ssh stand-in does not use
     /// the network.
     pub fn cut_off(&self, host: &str) {
-        self.host(host).ip("link set eth0 down\n");
+        self.inject(Fault::Cut, host);
+    }
+
+    /// Kills, pauses or cuts off a host.
+    #[track_caller]
+    pub fn inject(&self, fault: Fault, host: &str) {
+        self.running().inject(fault, host).expect("a test host");
+    }
+
+    /// Undoes a pause and a cut.
+    #[track_caller]
+    pub fn restore(&self, host: &str) {
+        self.running().restore(host).expect("a live test host");
+    }
+
+    /// Gives two hosts a second network, for which each gets an `interface` with no address.
+    pub fn connect(&self, hosts: [&str; 2], interface: &str) {
+        let [one, other] = hosts.map(|host| format!("{interface} netns {}", self.host(host).pid));
+        let add = format!("ip link add {one} type veth peer name {other}");
+        self.sh(&add).outside().run().success();
+    }
+
+    #[track_caller]
+    fn running(&self) -> &RunningHosts {
+        self.running.as_ref().expect("a testbed with hosts")
     }
 
     #[track_caller]
     pub(crate) fn host(&self, name: &str) -> &TestHost {
         let host = self.hosts.iter().find(|host| host.name == name);
         host.unwrap_or_else(|| panic!("there is no test host {name}"))
-    }
-}
-
-impl Drop for Testbed {
-    /// Tells all hosts to stop before waiting for any, which is faster than one at a time.
-    fn drop(&mut self) {
-        self.hosts.iter_mut().for_each(TestHost::shut_down);
     }
 }

@@ -45,6 +45,7 @@ pub use memory_cap::MemoryCap;
 pub use mpi::Mpi;
 pub use nix::sys::signal::Signal;
 pub use process::Process;
+pub use rankrun_virtual_hosts::Fault;
 pub use run::Run;
 pub use running::Running;
 pub use slurm::SlurmCluster;

@@ -143,7 +143,7 @@ impl<'bed> Run<'bed> {
                 "-n",
                 "-p",
             ]);
-            command.arg(format!("--target={}", host.pid()));
+            command.arg(format!("--target={}", host.pid));
             command.args(["/usr/bin/timeout", "--foreground", "0", "/usr/bin/env"]);
         }
         command

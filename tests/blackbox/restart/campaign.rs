@@ -139,7 +139,7 @@ fn strike(
     match fault {
         Fault::KillRank | Fault::KillHost => {}
         Fault::PauseHost => signal_host(Signal::SIGCONT),
-        Fault::CutOffHost => _ = bed.sh("ip link set eth0 up").on(host).run().success(),
+        Fault::CutOffHost => bed.restore(host),
     }
 }
 

@@ -1,15 +1,16 @@
-//! The test hosts' names, users and ssh set-up: files in the scratch directory that are mounted
+//! The test hosts' users and ssh set-up: files in the scratch directory that are mounted
 //! over the hosts' `/etc`.
 //!
 //! One throwaway key is every host's and every user's. Host keys are checked strictly.
 
-use std::fmt::Write;
 use std::fs;
 use std::os::unix::fs::{chown, symlink};
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::Command;
 
-use super::{Hosts, TESTER, network};
+use rankrun_virtual_hosts::VirtualHosts;
+
+use super::{Hosts, TESTER};
 use crate::Testbed;
 use crate::workspace::output;
 
@@ -27,20 +28,10 @@ AuthorizedKeysFile /etc/ssh/authorized_keys
 StrictModes no
 ";
 
-/// Writes the files, and returns each with the place to mount it.
-pub(super) fn write(hosts: &Hosts, bed: &Testbed) -> Vec<[PathBuf; 2]> {
+/// Writes the files that need no host's address, and has `virtual_hosts` mount them.
+pub(super) fn mount(hosts: &Hosts, bed: &Testbed, virtual_hosts: &mut VirtualHosts) {
     let (etc, ssh) = (bed.root().join("etc"), bed.etc_ssh());
     fs::create_dir_all(ssh.join("logins")).expect("a scratch directory");
-
-    let mut names = String::from("127.0.0.1 localhost\n::1 localhost\n");
-    for (index, name) in hosts.names.iter().enumerate() {
-        let address = network::address(index).to_string();
-        let _ = writeln!(names, "{address} {name} {name}.test");
-        for alias in [address, format!("{name}.test")] {
-            symlink(name, ssh.join("logins").join(alias)).expect("distinct host names");
-        }
-    }
-    bed.write(etc.join("hosts"), names);
 
     let home = bed.home();
     let users = format!(
@@ -60,21 +51,34 @@ pub(super) fn write(hosts: &Hosts, bed: &Testbed) -> Vec<[PathBuf; 2]> {
     fs::copy(ssh.join("key-root"), ssh.join("key-tester")).expect("a new key");
     chown(ssh.join("key-tester"), Some(TESTER), None).expect("root may chown");
     let key = bed.read(ssh.join("key-root.pub"));
-    let mut from = String::from("*");
-    if hosts.only_first_logs_in {
-        from = network::address(0).to_string();
-        bed.write(ssh.join("only-from"), &hosts.names[0]); // For the stand-in.
-    }
-    bed.write(
-        ssh.join("authorized_keys"),
-        format!("from=\"{from}\" {key}"),
-    );
     bed.write(ssh.join("ssh_known_hosts"), format!("* {key}"));
     bed.write(ssh.join("ssh_config"), SSH_CONFIG);
     bed.write(ssh.join("sshd_config"), SSHD_CONFIG);
 
-    let files = ["hosts", "passwd", "shadow", "ssh"].into_iter();
-    let mounts = files.map(|file| [etc.join(file), PathBuf::from("/etc").join(file)]);
-    let stand_in = [bed.bin().join("testhost"), "/usr/bin/ssh".into()];
-    mounts.chain(hosts.stand_in.then_some(stand_in)).collect()
+    for file in ["passwd", "shadow", "ssh"] {
+        virtual_hosts.bind(etc.join(file), Path::new("/etc").join(file));
+    }
+    if hosts.stand_in {
+        virtual_hosts.bind(bed.bin().join("testhost"), "/usr/bin/ssh");
+    }
+}
+
+/// Writes which hosts may log in, and the other names by which the stand-in finds a host.
+pub(super) fn write_logins(hosts: &Hosts, bed: &Testbed) {
+    let ssh = bed.etc_ssh();
+    for host in &bed.hosts {
+        for alias in [host.address.to_string(), format!("{}.test", host.name)] {
+            symlink(&host.name, ssh.join("logins").join(alias)).expect("distinct host names");
+        }
+    }
+    let mut from = String::from("*");
+    if hosts.only_first_logs_in {
+        from = bed.hosts[0].address.to_string();
+        bed.write(ssh.join("only-from"), &hosts.names[0]); // For the stand-in.
+    }
+    let key = bed.read(ssh.join("key-root.pub"));
+    bed.write(
+        ssh.join("authorized_keys"),
+        format!("from=\"{from}\" {key}"),
+    );
 }

@@ -1,26 +1,21 @@
-//! Test hosts: Docker containers or sets of namespaces, behind one interface.
+//! Test hosts: rankrun's own virtual hosts, as namespaces or Docker containers, with logins added.
 //!
-//! Each has its own name, address, processes, `/run` and `/dev/shm`, and runs `testhost`, which
-//! serves logins until its stdin closes. That stdin is a pipe from the test, so the hosts go even
-//! if the test is killed. Their network reaches nothing but each other, and the files that they
-//! see in `/etc` are mounts that this machine does not see.
+//! Each has its own `/run`, and runs `testhost`, which serves logins. The users and the ssh set-up
+//! that they see in `/etc` are mounts that this machine does not see.
 
 mod etc;
-mod network;
 
 use std::io::{BufRead, BufReader};
 use std::net::Ipv4Addr;
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rankrun_virtual_hosts::{Image, NAMESPACE_HOST_VARIABLE, RunningHosts, VirtualHosts};
 
 use crate::workspace::output;
 use crate::{Process, Testbed, cache, repository, require};
-use network::Switch;
 
 /// The user and group id of `tester`. On this machine it is `nobody`'s.
 pub(crate) const TESTER: u32 = 65534;
@@ -82,37 +77,30 @@ impl Hosts {
     /// Starts them. It is `None` if the test must be skipped.
     pub fn start(self) -> Option<Testbed> {
         require(nix::unistd::geteuid().is_root(), "root")?;
-        require(std::path::Path::new("/usr/sbin/sshd").exists(), "sshd")?;
-        let image = if self.docker {
-            Some(docker_image()?)
-        } else {
-            None
-        };
-
+        require(Path::new("/usr/sbin/sshd").exists(), "sshd")?;
         let mut bed = Testbed::local();
-        let mounts = etc::write(&self, &bed);
-        let switch = Arc::new(Switch::start());
-        for (index, name) in self.names.iter().enumerate() {
-            let scratch = bed.root().file_name()?.display();
-            let container = image.map(|_| format!("{scratch}-{name}"));
-            let mut command = match image.zip(container.as_deref()) {
-                Some((image, container)) => docker_run(&bed, name, container, image, &mounts),
-                None => unshare(&bed, name, &mounts),
-            };
-            bed.hosts.push(TestHost {
-                name: name.clone(),
-                address: network::address(index),
-                container,
-                server: None,
-                holder: Holder::start(&mut command),
-                _switch: Arc::clone(&switch),
-            });
+        let mut hosts = VirtualHosts::named(&self.names);
+        hosts.domain("test").tmpfs("/run");
+        if self.docker {
+            hosts.image(Image::new(docker_image()?).runtime("docker").clone());
+            for folder in [bed.root(), &cache(), repository()] {
+                hosts.bind(folder, folder);
+            }
         }
-        let logins = bed.etc_ssh().join("logins");
+        etc::mount(&self, &bed, &mut hosts);
+        let running = hosts.start(&bed.bin().join("rankrun"));
+        let running = running.unwrap_or_else(|error| panic!("{error}"));
+
+        let start = |name: &String| TestHost::start(&bed, &running, name);
+        bed.hosts = self.names.iter().map(start).collect();
+        bed.running = Some(running);
+        etc::write_logins(&self, &bed);
+        bed.hosts.iter_mut().for_each(TestHost::wait_until_up);
+        let processes = Vec::from_iter(Process::all());
         for host in &mut bed.hosts {
-            host.wait_until_up(logins.join(&host.name));
+            let own = processes.iter().filter(|process| host.runs(process));
+            host.own_processes = own.map(|process| process.pid).collect();
         }
-        switch.connect(&bed.hosts);
         Some(bed)
     }
 }
@@ -128,119 +116,56 @@ pub fn docker_image() -> Option<&'static str> {
     IMAGE.as_deref()
 }
 
-/// A shell is process 1 of a host, because it reaps orphans while it waits.
-const INIT: [&str; 4] = ["sh", "-c", "\"$@\"; exit", "init"];
-
-fn unshare(bed: &Testbed, name: &str, mounts: &[[PathBuf; 2]]) -> Command {
-    let mut command = Command::new("env");
-    command.args(["--default-signal", "unshare", "--net", "--uts", "--ipc"]);
-    command
-        .args(["--pid", "--kill-child", "--mount-proc"])
-        .args(INIT);
-    command.arg(bed.bin().join("testhost"));
-    command.args(["--become", name]).args(mounts.as_flattened());
-    command
-}
-
-fn docker_run(
-    bed: &Testbed,
-    name: &str,
-    container: &str,
-    image: &str,
-    mounts: &[[PathBuf; 2]],
-) -> Command {
-    let mut command = Command::new("docker");
-    command.args([
-        "run",
-        "--rm",
-        "--interactive",
-        "--network=none",
-        "--tmpfs=/run",
-    ]);
-    // MPI libraries share memory within a host, through files and by reading each other's.
-    command.args(["--shm-size=4g", "--cap-add=SYS_PTRACE"]);
-    command.args(["--name", container, "--hostname", name]);
-    for [from, to] in mounts {
-        command.arg(format!("--volume={}:{}", from.display(), to.display()));
-    }
-    command.arg(format!("--volume={0}:{0}", bed.root().display()));
-    for folder in [&cache(), repository()] {
-        command.arg(format!("--volume={0}:{0}:ro", folder.display()));
-    }
-    command.arg(image).args(INIT);
-    command.arg(bed.bin().join("testhost")).arg("--serve");
-    command
-}
-
 #[derive(Debug)]
 pub(crate) struct TestHost {
     pub(crate) name: String,
     pub(crate) address: Ipv4Addr,
-    pub(crate) container: Option<String>,
-    /// Its `testhost`, once it is up.
-    server: Option<Process>,
-    holder: Holder,
-    _switch: Arc<Switch>,
+    /// Its process 1, whose namespaces are the host's.
+    pub(crate) pid: u32,
+    namespace: Option<PathBuf>,
+    /// The processes that it has before any test uses it.
+    own_processes: Vec<u32>,
+    /// The command that runs its `testhost`, which prints a line when it is ready.
+    server: Child,
 }
 
 impl TestHost {
-    fn wait_until_up(&mut self, socket: PathBuf) {
-        self.holder.wait_until_ready();
-        // The kernel gives the server's id as this machine knows it.
-        let socket = UnixStream::connect(socket).expect("the host serves logins");
-        let server = getsockopt(&socket, PeerCredentials).expect("a connected socket");
-        self.server = Process::find(server.pid().cast_unsigned());
+    fn start(bed: &Testbed, hosts: &RunningHosts, name: &str) -> Self {
+        let pid = hosts.pid(name).expect("the host has a process 1");
+        let enter = hosts.command(name).expect("the host has no fault");
+        let mut command = Command::new(&enter[0]);
+        command.args(&enter[1..]).current_dir("/").process_group(0);
+        // rankrun is to take these for real hosts.
+        command.args(["env", "--default-signal", "-u", NAMESPACE_HOST_VARIABLE]);
+        command.arg(bed.bin().join("testhost")).arg("--serve");
+        let server = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
+        Self {
+            name: name.into(),
+            address: hosts.address(name).expect("the host has an address"),
+            pid,
+            namespace: Process::find(pid).expect("the host is up").namespace,
+            own_processes: Vec::new(),
+            server: server.unwrap_or_else(|error| panic!("{command:?}: {error}")),
+        }
     }
 
-    /// Tells the host to stop, without waiting.
-    pub(crate) fn shut_down(&mut self) {
-        self.holder.0.stdin = None;
-    }
-
-    fn server(&self) -> &Process {
-        self.server.as_ref().expect("the host is up")
-    }
-
-    /// A process whose namespaces are the host's.
-    pub(crate) fn pid(&self) -> u32 {
-        self.server().pid
+    fn wait_until_up(&mut self) {
+        let stdout = self.server.stdout.take().expect("a pipe");
+        assert!(
+            BufReader::new(stdout).lines().next().is_some(),
+            "a test host did not start; its reason is on stderr"
+        );
     }
 
     /// Whether `process` is on this host, and is not part of the host itself.
     pub(crate) fn runs(&self, process: &Process) -> bool {
-        let server = self.server();
-        process.namespace == server.namespace && ![server.pid, server.parent].contains(&process.pid)
-    }
-
-    /// Runs `ip` commands, one a line, on its network.
-    pub(crate) fn ip(&self, commands: &str) {
-        network::ip(self.pid(), commands);
+        process.namespace == self.namespace && !self.own_processes.contains(&process.pid)
     }
 }
 
-/// A child that prints a line when it is ready, and ends when its stdin closes.
-#[derive(Debug)]
-struct Holder(Child);
-
-impl Holder {
-    fn start(command: &mut Command) -> Self {
-        command.stdin(Stdio::piped()).stdout(Stdio::piped());
-        let child = command.current_dir("/").process_group(0).spawn();
-        Self(child.unwrap_or_else(|error| panic!("{command:?}: {error}")))
-    }
-
-    fn wait_until_ready(&mut self) {
-        let stdout = self.0.stdout.as_mut().expect("a pipe");
-        let line = BufReader::new(stdout).lines().next();
-        assert!(
-            line.is_some(),
-            "a test host did not start; its reason is on stderr"
-        );
-    }
-}
-
-impl Drop for Holder {
+impl Drop for TestHost {
     fn drop(&mut self) {
-        let _ = self.0.wait(); // This closes its stdin first.
+        let _ = self.server.kill();
+        let _ = self.server.wait();
     }
 }

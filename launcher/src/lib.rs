@@ -71,7 +71,7 @@ pub use rankrun_tree::protocol::{
     LinkFailure, Phase, ProcessView, RankView, StackError, StackFrame, Stream,
 };
 pub use rankrun_virtual_hosts::{
-    Denial, Fault, MAX_VIRTUAL_HOSTS, UnknownFault, VirtualHosts, VirtualHostsError,
+    Denial, Fault, Image, MAX_VIRTUAL_HOSTS, UnknownFault, VirtualHosts, VirtualHostsError,
 };
 
 pub use self::job::Job;

@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     ranks: int | None
     hosts: Hosts | None
     virtual_hosts: int | None
+    image: str | None
     ranks_per_host: int | None
     cores_per_rank: int | None
     gpus_per_rank: int | None
@@ -46,6 +47,7 @@ _FLAGS = {
     "ranks": "--np",
     "hosts": "--hosts",
     "virtual_hosts": "--virtual-hosts",
+    "image": "--image",
     "ranks_per_host": "--ppn",
     "cores_per_rank": "--depth",
     "gpus_per_rank": "--gpus-per-rank",

@@ -55,10 +55,11 @@ class Pool:
         *,
         slots_per_host: int | None = None,
         virtual_hosts: int | None = None,
+        image: str | None = None,
         flags: Sequence[Word] = (),
     ) -> None:
         places = {"hosts": hosts, "ranks_per_host": slots_per_host, "virtual_hosts": virtual_hosts}
-        words = flags_for({**places, "flags": flags})
+        words = flags_for({**places, "image": image, "flags": flags})
         dispatcher = self._dispatcher = _dispatcher.current()
         dispatcher.check_can_wait()
         number = self._number = next(dispatcher.numbers)

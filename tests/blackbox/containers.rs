@@ -260,37 +260,25 @@ fn ranks_may_be_wrapped_in_a_container_runtime() {
 }
 
 #[test]
-fn the_compose_example_runs_a_program_across_its_three_services() {
+fn the_compose_example_runs_a_program_in_each_of_its_services() {
     let bed = Testbed::local();
     // The image's other library, MPICH 4.0, can hang in finalize over TCP under any launcher.
     let (Some(image), Some(hello)) = (docker_image(), bed.compile(Mpi::OpenMpi4, "hello.c")) else {
         return;
     };
-    let (example, project) = (repository().join("examples/compose"), unique_name());
-    bed.command("cp")
-        .arg("-rT")
-        .arg(example)
-        .arg(".")
+    let example = repository().join("examples/compose.yaml");
+    std::fs::copy(example, bed.dir().join("compose.yaml")).unwrap();
+    let script = r#"compose="docker compose"; $compose version >/dev/null 2>&1 || compose=docker-compose
+        trap '$compose down --timeout 1' EXIT; $compose up --detach >&2
+        rankrun -launcher docker -host $COMPOSE_PROJECT_NAME-ocean -n 2 $0 : \
+            -host $COMPOSE_PROJECT_NAME-atmosphere -n 1 $0"#;
+    let run = bed.sh(script).arg(hello);
+    let run = run.env("OCEAN_IMAGE", image).env("ATMOSPHERE_IMAGE", image);
+    let hosts = ["ocean", "ocean", "atmosphere"].into_iter().enumerate();
+    let line =
+        |(rank, host)| format!("Hello from rank {rank} of 3 on {host}; the ranks add up to 3");
+    run.env("COMPOSE_PROJECT_NAME", unique_name())
         .run()
-        .success();
-    let run = |program: &str| {
-        let script = bed.command("./run-tests").arg(program);
-        script
-            .env("MPI_IMAGE", image)
-            .env("COMPOSE_PROJECT_NAME", &project)
-            .run()
-    };
-    let done = run(&hello);
-    for node in ["node1", "node2", "node3"] {
-        let ranks = done
-            .stdout
-            .lines()
-            .filter(|line| line.contains("of 6") && line.contains(node));
-        done.status(0)
-            .check(ranks.count() == 2, "two of six ranks in each service");
-    }
-    run("false").status(1);
-    bed.sh(&format!("docker ps -aq --filter name={project}"))
-        .run()
-        .prints("");
+        .status(0)
+        .lines(hosts.map(line));
 }

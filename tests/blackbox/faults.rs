@@ -3,7 +3,6 @@
 //! Each ends with the right status and one message, with the output so far delivered. The testbed
 //! checks that no process is left.
 
-use std::process::Command;
 use std::time::Duration;
 
 use rankrun_tests::{Fault, Finished, Hosts, Process, Running, Signal, Testbed};

@@ -79,7 +79,11 @@ mod multi_host {
         bed.sh("hostname -I; ssh b hostname -I; ls /sys/class/net | grep eth")
             .run()
             .success()
-            .prints(&format!("{} \n{} \neth0\n", bed.address("a"), bed.address("b")));
+            .prints(&format!(
+                "{} \n{} \neth0\n",
+                bed.address("a"),
+                bed.address("b")
+            ));
 
         let job = bed.command("rank").args(["say=up", "hang"]).on("b").start();
         job.wait_for("up", 1).signal(Signal::SIGTERM);

@@ -12,6 +12,11 @@ pub(crate) trait Backend: Debug + Send + Sync {
     /// See [`RunningHosts::command`](crate::RunningHosts::command).
     fn command(&self, host: usize) -> Vec<OsString>;
 
+    /// See [`RunningHosts::script_command`](crate::RunningHosts::script_command).
+    fn script_command(&self, _variables: &[OsString]) -> Vec<OsString> {
+        Vec::new()
+    }
+
     fn address(&self, host: usize) -> Result<Ipv4Addr, VirtualHostsError>;
 
     /// See [`RunningHosts::pid`](crate::RunningHosts::pid).

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::backend::Backend;
+use crate::containers::Containers;
 use crate::namespaces::Namespaces;
-use crate::{RunningHosts, VirtualHostsError};
+use crate::{Image, RunningHosts, VirtualHostsError};
 
 /// The most hosts that can be made at once. Each takes two entries of the kernel's neighbour table,
 /// which has 1,024 for the whole machine.
@@ -18,6 +20,7 @@ pub const MAX_VIRTUAL_HOSTS: u32 = 500;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VirtualHosts {
     pub(crate) names: Vec<String>,
+    image: Option<Image>,
     pub(crate) domain: Option<String>,
     pub(crate) tmpfs: Vec<OsString>,
     /// Each is the source, then the place to mount it.
@@ -37,6 +40,19 @@ impl VirtualHosts {
             names: names.into_iter().map(Into::into).collect(),
             ..Self::default()
         }
+    }
+
+    /// Makes the hosts containers of `image`, which Docker or Podman runs. Of this machine's files
+    /// they then see only the process's working directory, the executable, and what
+    /// [`bind`](Self::bind) adds.
+    pub fn image(&mut self, image: &Image) -> &mut Self {
+        self.image = Some(image.clone());
+        self
+    }
+
+    /// What [`image`](Self::image) was given.
+    pub fn image_request(&self) -> Option<&Image> {
+        self.image.as_ref()
     }
 
     /// Lets the hosts find each other as `NAME.domain` too.
@@ -78,8 +94,11 @@ impl VirtualHosts {
     /// `rankrun`, or a program that calls `rankrun::serve_if_proxy`.
     pub fn start(&self, executable: &Path) -> Result<RunningHosts, VirtualHostsError> {
         self.validate()?;
-        let backend = Namespaces::start(self, executable)?;
-        Ok(RunningHosts::new(self.clone(), Box::new(backend)))
+        let backend: Box<dyn Backend> = match &self.image {
+            Some(image) => Box::new(Containers::start(self, image, executable)?),
+            None => Box::new(Namespaces::start(self, executable)?),
+        };
+        Ok(RunningHosts::new(self.clone(), backend))
     }
 
     fn validate(&self) -> Result<(), VirtualHostsError> {

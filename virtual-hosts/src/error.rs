@@ -19,6 +19,29 @@ pub enum VirtualHostsError {
     /// This machine does not allow the namespaces.
     #[error("cannot make virtual hosts: {0}")]
     Denied(Denial),
+    /// An image was given, but there is nothing to run it with.
+    #[error(
+        "--image needs Docker or Podman, and neither is on PATH; install one, or leave --image out"
+    )]
+    NoRuntime,
+    /// The image is not on this machine.
+    #[error("{runtime} has no image {image}; pull or build it first")]
+    NoImage {
+        /// The name of the runtime's program.
+        runtime: String,
+        /// The name of the image.
+        image: String,
+    },
+    /// Nothing passes between the containers, as with root's Podman under Docker's firewall rules.
+    #[error(
+        "the containers cannot reach each other, because this machine's firewall drops what a bridge forwards. Let it pass, as with `sudo iptables -I FORWARD -s 10.76.0.0/14 -d 10.76.0.0/14 -j ACCEPT`, or leave --image out"
+    )]
+    Firewall,
+    /// The working directory is `/`, which cannot be mounted in a container.
+    #[error(
+        "--image mounts the working directory, which cannot be /; start in your project's directory"
+    )]
+    RootDirectory,
     /// Anything else failed.
     #[error("cannot {action}: {cause}")]
     System {

@@ -1,4 +1,5 @@
-//! Virtual hosts: several hosts on one machine, on a network of their own. It knows nothing of MPI.
+//! Virtual hosts: several hosts on one machine, on a network of their own.
+//! They are namespaces, or containers of an [`Image`].
 //!
 //! [`VirtualHosts`] describes them, and [`RunningHosts`] runs commands on them and injects faults.
 //! Both block, and need no async runtime. A helper process owns the hosts and removes them when
@@ -7,17 +8,22 @@
 
 mod backend;
 mod channel;
+mod containers;
 mod description;
 mod error;
 mod fault;
+mod helper;
+mod launchers;
 mod namespaces;
 mod running;
 
 use std::ffi::OsString;
 
+pub use self::containers::{IMAGE_VARIABLE, Image};
 pub use self::description::{MAX_VIRTUAL_HOSTS, VirtualHosts};
 pub use self::error::{Denial, VirtualHostsError};
 pub use self::fault::{Fault, UnknownFault};
+pub use self::launchers::Launchers;
 pub use self::namespaces::{address, cover_files};
 pub use self::running::RunningHosts;
 
@@ -35,6 +41,8 @@ pub fn run_role(mut args: impl Iterator<Item = OsString>) -> ! {
     let result = match role.to_str() {
         Some(namespaces::HOLD) => namespaces::hold(),
         Some(namespaces::ENTER) => namespaces::enter(args),
+        Some(containers::KEEP) => containers::keep(),
+        Some(containers::IDLE) => containers::idle(),
         _ => Err(std::io::Error::other(format!("unknown role {role:?}"))),
     };
     rankrun_process::fork::exit(result.unwrap_or_else(|error| {

@@ -38,6 +38,13 @@ impl RunningHosts {
         }
     }
 
+    /// The start of a command line for a script that launches on the hosts. It is empty unless they
+    /// have an image. The script then runs in a container of that image, which is removed with the
+    /// hosts, and of the command's variables it gets those that `variables` names.
+    pub fn script_command(&self, variables: &[OsString]) -> Vec<OsString> {
+        self.backend.script_command(variables)
+    }
+
     /// The address of `host` on the hosts' network, which this machine is not on.
     pub fn address(&self, host: &str) -> Result<Ipv4Addr, VirtualHostsError> {
         self.backend.address(self.description.find(host)?)

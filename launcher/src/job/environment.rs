@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 
 use rankrun_process::lookup::DEFAULT_PATH;
-use rankrun_tree::protocol::{Environment, GPU_LISTS, Patterns, Variables};
+use rankrun_tree::protocol::{Environment, GPU_LISTS, JOB_VARIABLE, Patterns, Variables};
 
 use crate::hosts::Scheduler;
 use crate::job::script;
-use crate::{Inherit, Job};
+use crate::{Inherit, Job, POOL_VARIABLE};
 
 /// Variables that describe a host or a login on it, and would be wrong on another.
 const HOST_SPECIFIC: [&str; 21] = [
@@ -88,11 +88,24 @@ const INSTALL_PATHS: [&str; 4] = [
     "FI_PROVIDER_PATH",
 ];
 
+/// Whether this variable of the caller's is passed into a container.
+fn is_setting(name: &OsStr) -> bool {
+    Patterns::any_match(&MPI_SETTINGS, name) && !Patterns::any_match(&INSTALL_PATHS, name)
+}
+
+/// The names of the variables that a pool's script gets in a container: the settings that a rank
+/// would, and those by which its launches join the pool.
+pub(crate) fn for_a_script_in_an_image() -> Vec<OsString> {
+    let settings = std::env::vars_os().map(|(name, _)| name);
+    let own = [POOL_VARIABLE, JOB_VARIABLE].map(OsString::from);
+    settings
+        .filter(|name| is_setting(name))
+        .chain(own)
+        .collect()
+}
+
 /// In a container the image's own environment is the base, and little of the caller's is added.
 fn container_layers(job: &Job, inherit: &Inherit) -> Environment {
-    let is_setting = |name: &OsStr| {
-        Patterns::any_match(&MPI_SETTINGS, name) && !Patterns::any_match(&INSTALL_PATHS, name)
-    };
     let forwarded = job
         .caller
         .variables
@@ -123,7 +136,7 @@ impl Job {
 
 /// The environment layers for the programs whose filter is `inherit`.
 pub(crate) fn layers(job: &Job, inherit: &Inherit) -> Environment {
-    let mut layers = match job.launcher.enters_containers() {
+    let mut layers = match job.enters_containers() {
         true => container_layers(job, inherit),
         false => host_layers(job, inherit),
     };

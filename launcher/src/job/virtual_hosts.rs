@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rankrun_virtual_hosts::IMAGE_VARIABLE;
+
 use crate::hosts::{Entry, HostList, ThisHost};
 use crate::{Fault, Job, VirtualHosts};
 
@@ -56,6 +58,16 @@ impl Job {
         let host = host.into();
         self.faults.push(TimedFault { fault, host, delay });
         self
+    }
+
+    /// Whether the ranks run in containers, where the caller's environment and paths do not apply.
+    /// They do apply if the caller is in a container of the same image.
+    pub(crate) fn enters_containers(&self) -> bool {
+        let Some(hosts) = &self.virtual_hosts else {
+            return self.launcher.enters_containers();
+        };
+        let callers = self.caller.variable(IMAGE_VARIABLE);
+        (hosts.image_request()).is_some_and(|image| callers != Some(image.name().as_ref()))
     }
 
     /// The job's list of hosts, or else its virtual hosts.

@@ -74,7 +74,7 @@ pub(super) fn validate_launch(job: &Job, placement: &Placement) -> Result<(), Fa
             .hosts
             .iter()
             .all(|host| host.name == job.caller.host);
-    if is_bare_host && job.launcher.enters_containers() {
+    if is_bare_host && job.virtual_hosts.is_none() && job.launcher.enters_containers() {
         return Err(Failure::Invalid(
             "a container launcher needs the containers' names; give them with -hosts".into(),
         ));
@@ -305,7 +305,7 @@ fn program_spec(
         variables: program.env.clone(),
     };
     // A container has its own file system, so paths are left for it to resolve.
-    if job.launcher.enters_containers() {
+    if job.enters_containers() {
         return Ok(spec);
     }
     let directory = from_callers_directory(job, chosen.unwrap_or(Path::new("")))?;

@@ -6,11 +6,13 @@
 mod builder;
 mod listener;
 
+use std::ffi::OsString;
 use std::io;
 
 pub use self::builder::PoolBuilder;
 use self::listener::PoolListener;
 use crate::hosts::{Allocation, HostList};
+use crate::job::environment::for_a_script_in_an_image;
 use crate::session::dispatcher::SessionCall;
 use crate::session::virtual_hosts::{FaultSchedule, SessionHosts};
 use crate::session::{STOP_TIMEOUT, Session, WRITE_TIME};
@@ -91,6 +93,17 @@ impl Pool {
         let open = || PoolListener::open(&self.session);
         let listener = self.listener.take().map_or_else(open, Ok)?;
         Ok(self.listener.insert(listener).address.clone())
+    }
+
+    /// The start of the command line for a process that is to use that address. It is empty unless
+    /// the pool's virtual hosts have an [image](crate::VirtualHosts::image). The process then runs in
+    /// a container of that image, in which `rankrun`, `mpirun` and `mpiexec` are the proxy's executable.
+    /// Of the command's environment it gets the address, the MPI settings and `variables`.
+    pub fn script_command(&self, variables: &[&str]) -> Vec<OsString> {
+        let mut names = for_a_script_in_an_image();
+        names.extend(variables.iter().map(OsString::from));
+        let hosts = self.session.virtual_hosts.as_ref();
+        hosts.map_or_else(Vec::new, |hosts| hosts.script_command(&names))
     }
 
     /// Ends every job that runs or waits, as

@@ -56,6 +56,12 @@ impl SessionHosts {
         }))
     }
 
+    /// See [`Pool::script_command`](crate::Pool::script_command).
+    pub(crate) fn script_command(&self, variables: &[OsString]) -> Vec<OsString> {
+        let command = self.with(|running| Ok(running.script_command(variables)));
+        command.unwrap_or_default()
+    }
+
     pub(crate) fn inject(&self, fault: Fault, host: &str) -> Result<(), VirtualHostsError> {
         self.with(|running| running.inject(fault, host))?;
         if fault == Fault::Cut {

@@ -3,14 +3,15 @@
 //! The script has that process's streams, signal mask and process group. The keeper kills all its
 //! descendants when the control socket closes, which includes the death of the other end.
 //!
-//! The keeper first reads one line from the socket, the value for [`ScriptSpec::start_variable`],
-//! and then one byte for each command: a signal number or a [`Leftovers`]. It writes one byte, the
-//! script's exit status.
+//! The keeper first reads the arguments of [`KeptScript::start`] from the socket: their number on a
+//! line, and then each with a NUL after it. Then it reads one byte for each command: a signal number
+//! or a [`Leftovers`]. It writes one byte, the script's exit status.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -132,9 +133,14 @@ impl KeptScript {
         exit(0)
     }
 
-    /// Starts the script, with `value`, a single line, in [`ScriptSpec::start_variable`].
-    pub fn start(&self, value: &str) -> io::Result<()> {
-        (&self.socket).write_all(format!("{value}\n").as_bytes())
+    /// Starts the script, with `value` in [`ScriptSpec::start_variable`]. `wrapper` goes before its
+    /// command, and may be empty.
+    pub fn start(&self, value: &str, wrapper: &[OsString]) -> io::Result<()> {
+        let mut message = format!("{}\n{value}\0", wrapper.len() + 1).into_bytes();
+        for word in wrapper {
+            message.extend(word.as_encoded_bytes().iter().chain(&[0]));
+        }
+        (&self.socket).write_all(&message)
     }
 
     /// A stream that gives one byte, the script's exit status, and ends when the keeper is done or
@@ -167,13 +173,15 @@ impl KeptScript {
 /// Runs the script, and returns when all that remains of it is to be killed.
 fn keep(socket: UnixStream, spec: ScriptSpec<'_>) -> io::Result<()> {
     let mut process = KeeperProcess::enter(SigSet::empty())?;
-    let mut line = String::new();
-    // One byte at a time, so that the commands after the line stay in the socket.
-    BufReader::with_capacity(1, &socket).read_line(&mut line)?;
-    let Some(value) = line.strip_suffix('\n') else {
+    let Some((value, wrapper)) = read_start(&socket) else {
         return Ok(());
     };
-    match start_script(spec, value, process.original_mask) {
+    let command = &[&wrapper, spec.command].concat();
+    match start_script(
+        ScriptSpec { command, ..spec },
+        &value,
+        process.original_mask,
+    ) {
         Ok(script) => process.child = Some(script),
         Err(error) => {
             let code = error.code();
@@ -233,7 +241,24 @@ fn keep(socket: UnixStream, spec: ScriptSpec<'_>) -> io::Result<()> {
     Ok(())
 }
 
-fn start_script(spec: ScriptSpec<'_>, value: &str, mask: SigSet) -> Result<Pid, ScriptError> {
+/// The arguments of [`KeptScript::start`], or `None` if the socket has closed first.
+fn read_start(socket: &UnixStream) -> Option<(OsString, Vec<OsString>)> {
+    // One byte at a time, so that the commands that follow stay in the socket.
+    let mut reader = BufReader::with_capacity(1, socket);
+    let mut read_until = |end| {
+        let mut word = Vec::new();
+        reader.read_until(end, &mut word).ok()?;
+        (word.pop() == Some(end)).then(|| OsString::from_vec(word))
+    };
+    let count: usize = read_until(b'\n')?.to_str()?.parse().ok()?;
+    let value = read_until(0)?;
+    Some((
+        value,
+        (1..count).map(|_| read_until(0)).collect::<Option<_>>()?,
+    ))
+}
+
+fn start_script(spec: ScriptSpec<'_>, value: &OsStr, mask: SigSet) -> Result<Pid, ScriptError> {
     let (name, args) =
         (spec.command.split_first()).ok_or(ScriptError::NotFound(OsString::new()))?;
     let own_path = spec.variables.iter().find(|(name, _)| *name == "PATH");

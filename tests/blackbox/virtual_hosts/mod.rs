@@ -1,6 +1,7 @@
 //! `--virtual-hosts`, mostly as a user who is not root.
 
 mod faults;
+mod image;
 mod pool;
 mod refusals;
 

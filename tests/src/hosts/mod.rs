@@ -82,7 +82,7 @@ impl Hosts {
         let mut hosts = VirtualHosts::named(&self.names);
         hosts.domain("test").tmpfs("/run");
         if self.docker {
-            hosts.image(Image::new(docker_image()?).runtime("docker").clone());
+            hosts.image(Image::new(docker_image()?).runtime("docker"));
             for folder in [bed.root(), &cache(), repository()] {
                 hosts.bind(folder, folder);
             }

@@ -1,29 +1,23 @@
 //! The holder: the helper process that makes the hosts, gives them faults and removes them.
 //!
-//! Its standard input is a [`Channel`] to its owner, which sends a [`VirtualHosts`] and then
-//! [`Request`]s. It blocks every signal, so that a signal to all of a job's processes leaves the
-//! ranks their grace period.
+//! Its [`Owner`] sends a [`VirtualHosts`] and then [`Request`]s.
 
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::{fs, io};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
-use nix::unistd::{Pid, getegid, geteuid, getppid};
+use nix::unistd::{Pid, getegid, geteuid};
 use rankrun_process::fork::{ForkResult, exit, fork_with_pid_namespace};
 use serde::{Deserialize, Serialize};
 
 use super::failure::{During, Step, StepResult};
 use super::{init, mounts, network};
 use crate::channel::Channel;
+use crate::helper::Owner;
 use crate::{Fault, VirtualHosts};
-
-/// How often to look whether the owner has died while a fork of it keeps the channel open.
-const OWNER_CHECK_MS: u16 = 1000;
 
 /// What an owner asks once its hosts are up. Each host is named by its position.
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,18 +36,15 @@ struct Init {
 
 /// Serves the owner. Returns the exit status once the hosts are gone.
 pub(crate) fn hold() -> io::Result<u8> {
-    SigSet::all().thread_block()?;
-    rankrun_process::children::keep_exit_statuses()?;
+    let mut owner = Owner::attach()?;
     rankrun_process::make_room_for_descriptors();
-    let parent = getppid();
-    let mut owner = Channel::on_stdin()?;
     let mut inits = Vec::new();
-    let made = make_hosts(&owner.receive()?, &mut inits);
+    let made = make_hosts(&owner.channel.receive()?, &mut inits);
     let pids = Vec::from_iter(inits.iter().map(|init| init.pid));
     let numbers = pids.iter().map(|pid| pid.as_raw().cast_unsigned());
-    let _ = owner.send(&made.map(|()| Vec::from_iter(numbers)));
+    let _ = owner.channel.send(&made.map(|()| Vec::from_iter(numbers)));
 
-    while let Some(request) = next_request(&mut owner, parent) {
+    while let Some(request) = owner.next_request() {
         let reply = match request {
             Request::Inject(Fault::Kill, host) => kill_host(pids[host]),
             Request::Inject(Fault::Pause, host) => inits[host].signal_all(Signal::SIGSTOP),
@@ -66,23 +57,12 @@ pub(crate) fn hold() -> io::Result<u8> {
                 break;
             }
         };
-        let _ = owner.send(&reply);
+        let _ = owner.channel.send(&reply);
     }
     // An init ends by itself once its channel is closed.
     drop(inits);
     pids.into_iter().for_each(|pid| _ = waitpid(pid, None));
     Ok(0)
-}
-
-/// `None` once the owner is gone.
-fn next_request(owner: &mut Channel, parent: Pid) -> Option<Request> {
-    while getppid() == parent {
-        let mut watched = [PollFd::new(owner.as_fd(), PollFlags::POLLIN)];
-        if poll(&mut watched, OWNER_CHECK_MS) == Ok(1) {
-            return owner.receive().ok();
-        }
-    }
-    None
 }
 
 /// Adds each host to `inits` as it is started, and waits until all are up.

@@ -4,19 +4,14 @@
 //! pass on one host without a word. So rankrun is mounted over the launchers that `PATH` has, for
 //! this process and its descendants only. A temporary folder supplies the names that remain.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use rankrun::os::{cover_files, variable_of_an_ancestor};
+use rankrun::os::{DEFAULT_PATH, Launchers, cover_files, variable_of_an_ancestor};
 use rankrun::{Failure, POOL_VARIABLE};
-
-const NAMES: [&str; 2] = ["mpirun", "mpiexec"];
-/// Hydra's and Debian's endings for those names.
-const ENDINGS: [&str; 4] = ["", ".hydra", ".mpich", ".openmpi"];
 
 /// How the name of the temporary folder starts.
 const FOLDER_PREFIX: &str = "rankrun-bin-";
@@ -57,17 +52,9 @@ impl LauncherNames {
     pub(crate) fn take_over() -> Result<Self, Failure> {
         let failure = |error| Failure::system("make mpirun and mpiexec run rankrun", &error);
         let rankrun = env::current_exe().map_err(failure)?;
-        let names = NAMES.map(|name| ENDINGS.map(|ending| format!("{name}{ending}")));
-        let found = names.iter().flatten().flat_map(|name| files_on_path(name));
-        let mut launchers = BTreeSet::from_iter(found.filter(|file| is_launcher(file)));
-        launchers.remove(&rankrun);
-        let is_missing = |name: &&str| {
-            let first = files_on_path(name).into_iter().next();
-            !first.is_some_and(|file| file == rankrun || launchers.contains(&file))
-        };
-        let missing = Vec::from_iter(NAMES.into_iter().filter(is_missing));
-        if !launchers.is_empty() {
-            cover_files(&Vec::from_iter(launchers), &rankrun)?;
+        let Launchers { files, missing } = Launchers::on_path(&rankrun);
+        if !files.is_empty() {
+            cover_files(&Vec::from_iter(files), &rankrun)?;
         }
         match missing.is_empty() {
             true => Ok(Self::default()),
@@ -95,7 +82,7 @@ impl LauncherNames {
     pub(crate) fn path(&self) -> Option<OsString> {
         let mut path = OsString::from(self.0.as_ref()?);
         path.push(":");
-        path.push(own_path());
+        path.push(env::var_os("PATH").unwrap_or(DEFAULT_PATH.into()));
         Some(path)
     }
 
@@ -108,21 +95,4 @@ impl Drop for LauncherNames {
     fn drop(&mut self) {
         let _ = self.folder().map(fs::remove_dir_all);
     }
-}
-
-fn own_path() -> OsString {
-    env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into())
-}
-
-/// Every file that `name` leads to on `PATH`, in order, with links resolved.
-fn files_on_path(name: &str) -> Vec<PathBuf> {
-    let path = own_path();
-    let files = env::split_paths(&path).filter_map(|folder| folder.join(name).canonicalize().ok());
-    files.filter(|file| file.is_file()).collect()
-}
-
-/// A site's `mpiexec` may be a link to a program with other uses, such as `srun`.
-fn is_launcher(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    name == "orterun" || NAMES.iter().any(|start| name.starts_with(start))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal::{SIGINT, SIGTERM};
 use rankrun::cli::PoolScript;
 use rankrun::os::{Clock, KeptScript, Leftovers, PMIX_SERVER, ScriptNotice, ScriptSpec};
-use rankrun::{Failure, Job, OWN_FAILURE, POOL_VARIABLE, Pool, PoolBuilder, PoolSummary};
+use rankrun::{Failure, OWN_FAILURE, POOL_VARIABLE, Pool, PoolBuilder, PoolSummary};
 use tokio::io::AsyncReadExt;
 
 use crate::launcher_names::LauncherNames;
@@ -21,10 +21,10 @@ use rankrun::cli::LaunchOptions;
 
 /// Runs the pool to its end. It forks, so no thread may have been started.
 pub(crate) fn run(launch: &LaunchOptions, script: &PoolScript) -> io::Result<u8> {
-    let names = launch
-        .job
-        .virtual_hosts_request()
-        .map(|_| LauncherNames::take_over());
+    // The container of a script has its own launchers replaced.
+    let hosts = launch.job.virtual_hosts_request();
+    let names = hosts.filter(|hosts| hosts.image_request().is_none());
+    let names = names.map(|_| LauncherNames::take_over());
     let names = match names.transpose() {
         Ok(names) => names.unwrap_or_default(),
         Err(failure) => return Ok(print_message(&failure, failure.code())),
@@ -84,7 +84,7 @@ async fn serve_and_report(launch: &LaunchOptions, script: &KeptScript) -> io::Re
         }
         print_message(notice, 0);
     });
-    let (code, summary) = serve(&launch.job, &builder, script, &mut signals).await?;
+    let (code, summary) = serve(launch, &builder, script, &mut signals).await?;
     if let Some(summary) = summary.as_ref().filter(|_| launch.summary) {
         print_message(summary, 0);
     }
@@ -111,7 +111,7 @@ async fn serve_and_report(launch: &LaunchOptions, script: &KeptScript) -> io::Re
 
 /// Returns the exit status, and the summary if the pool has started.
 async fn serve(
-    job: &Job,
+    launch: &LaunchOptions,
     builder: &PoolBuilder,
     script: &KeptScript,
     signals: &mut Signals,
@@ -132,8 +132,10 @@ async fn serve(
         Err(failure) => return Ok((print_message(&failure, failure.code()), None)),
     };
     let end = async {
-        script.start(&pool.listen()?)?;
-        watch(&pool, job.grace_period(), script, signals).await
+        let variables = launch.pool.iter().flat_map(|script| &script.variables);
+        let names = Vec::from_iter(variables.map(|(name, _)| *name));
+        script.start(&pool.listen()?, &pool.script_command(&names))?;
+        watch(&pool, launch.job.grace_period(), script, signals).await
     };
     let end = end.await;
     let summary = pool.summary().await;

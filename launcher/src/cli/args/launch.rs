@@ -13,7 +13,7 @@ use super::values;
 use super::values::Variables;
 use super::{UsageError, mca};
 use crate::hosts::Scheduler;
-use crate::{Bootstrap, Launcher, PortRange};
+use crate::{Bootstrap, Image, Launcher, PortRange};
 
 const NAMES: &[&str] = &["HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP", "HYDRA_BOOTSTRAP"];
 const PROGRAMS: &[&str] = &[
@@ -267,14 +267,40 @@ impl LauncherChoice {
 }
 
 impl Flags {
+    fn arguments(&self) -> Result<Vec<String>, UsageError> {
+        let words = values::shell_words(self.launcher_args.as_deref().unwrap_or_default());
+        words.map_err(|why| UsageError(format!("--launcher-args: {why}")))
+    }
+
+    /// The image `name`, run as these flags say. No variable counts, since a site sets those for its
+    /// real hosts.
+    pub(super) fn image(&self, name: String) -> Result<Image, UsageError> {
+        let mut image = Image::new(name);
+        image.run_args(self.arguments()?);
+        match self.launcher.as_deref().map(str::parse) {
+            None | Some(Ok(Bootstrap::Auto)) => {}
+            Some(Ok(kind @ (Bootstrap::Docker | Bootstrap::Podman))) => {
+                image.runtime(kind.program());
+            }
+            Some(_) => {
+                return Err(UsageError(
+                    "with --image, --launcher is docker or podman".into(),
+                ));
+            }
+        }
+        if let Some(program) = &self.launcher_exec {
+            image.runtime(program);
+        }
+        Ok(image)
+    }
+
     pub(super) fn launcher(
         self,
         has_framework: bool,
         variables: &Variables,
         notices: &mut Vec<String>,
     ) -> Result<Launcher, UsageError> {
-        let arguments = values::shell_words(&self.launcher_args.unwrap_or_default());
-        let arguments = arguments.map_err(|why| UsageError(format!("--launcher-args: {why}")))?;
+        let arguments = self.arguments()?;
         // Intel's `-r` takes a remote shell's path too.
         let mut name = self.launcher;
         let shell = name.take_if(|name| name.contains('/')).map(PathBuf::from);

@@ -296,10 +296,9 @@ fn resolve(
     let may_restart = endings.restarts.is_some();
     endings.apply(&mut job, &variables)?;
     let launch: launch::Flags = table.read(Group::Launch, words)?;
-    job.launcher(launch.launcher(has_framework, &variables, &mut notices)?);
-
     let virtual_hosts: virtual_hosts::Flags = table.read(Group::VirtualHosts, words)?;
-    virtual_hosts.apply(&mut job, words, &mut notices)?;
+    virtual_hosts.apply(&mut job, words, &launch, &mut notices)?;
+    job.launcher(launch.launcher(has_framework, &variables, &mut notices)?);
 
     let staging: staging::Flags = table.read(Group::Staging, words)?;
     staging.apply(&mut job, &variables)?;

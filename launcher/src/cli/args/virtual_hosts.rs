@@ -4,19 +4,15 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::UsageError;
 use super::table::Word;
 use super::values::{self, split_at_equals};
+use super::{UsageError, launch};
 use crate::{Fault, Job, MAX_VIRTUAL_HOSTS, VirtualHosts, VirtualHostsError};
 
 /// The flags for reaching real hosts that mean nothing for virtual ones.
-const UNUSED: [&str; 5] = [
-    "--launcher",
-    "--launcher-exec",
-    "--launcher-args",
-    "--send-proxy",
-    "--fan-out",
-];
+const UNUSED: [&str; 2] = ["--send-proxy", "--fan-out"];
+/// Those that mean something only with an image.
+const FOR_AN_IMAGE: [&str; 3] = ["--launcher", "--launcher-exec", "--launcher-args"];
 
 #[derive(Args, Default)]
 #[group(skip)]
@@ -25,6 +21,9 @@ pub(super) struct Flags {
     /// Run on N hosts that are made on this machine, host1 to hostN; needs no root
     #[arg(long, value_name = "N", value_parser = count)]
     virtual_hosts: Option<u32>,
+    /// Make them containers of this image, with the working directory mounted; --launcher chooses docker or podman, and --launcher-args adds options for its `run`
+    #[arg(long, value_name = "IMAGE", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    image: Option<String>,
     /// Give a virtual host a fault (kill, pause or cut) this long after the ranks start; repeatable
     #[arg(long, value_name = "KIND:HOST@SECONDS", value_parser = timed_fault)]
     inject: Vec<(Fault, String, Duration)>,
@@ -49,23 +48,31 @@ impl Flags {
         self,
         job: &mut Job,
         words: &[Word],
+        launch: &launch::Flags,
         notices: &mut Vec<String>,
     ) -> Result<(), UsageError> {
-        let Some(hosts) = self.virtual_hosts.map(VirtualHosts::new) else {
-            return match self.inject.is_empty() {
-                true => Ok(()),
-                false => Err(UsageError(
-                    "--inject needs --virtual-hosts on the same command line".into(),
-                )),
+        let Some(mut hosts) = self.virtual_hosts.map(VirtualHosts::new) else {
+            let flag = match (&self.image, self.inject.is_empty()) {
+                (Some(_), _) => "--image",
+                (None, false) => "--inject",
+                (None, true) => return Ok(()),
             };
+            return Err(UsageError(format!(
+                "{flag} needs --virtual-hosts on the same command line"
+            )));
         };
+        let mut unused = Vec::from(UNUSED);
+        match self.image {
+            Some(name) => _ = hosts.image(&launch.image(name)?),
+            None => unused.extend(FOR_AN_IMAGE),
+        }
         for (fault, host, delay) in self.inject {
             (hosts.find(&host)).map_err(|error| UsageError(format!("--inject: {error}")))?;
             job.inject_after(fault, host, delay);
         }
         job.virtual_hosts(hosts);
         let names = words.iter().map(|word| split_at_equals(&word.1).0);
-        let unused = names.filter(|name| UNUSED.iter().any(|unused| name == unused));
+        let unused = names.filter(|name| unused.iter().any(|unused| name == unused));
         notices.extend(
             unused.map(|name| format!("{} has no effect with --virtual-hosts", name.display())),
         );

@@ -174,7 +174,13 @@ impl Failure {
                 host_error: HostError::NotExecutable { .. },
                 ..
             } => 126,
-            Self::VirtualHosts(VirtualHostsError::Denied(_) | VirtualHostsError::System { .. })
+            Self::VirtualHosts(
+                VirtualHostsError::Denied(_)
+                | VirtualHostsError::NoRuntime
+                | VirtualHostsError::Firewall
+                | VirtualHostsError::NoImage { .. }
+                | VirtualHostsError::System { .. },
+            )
             | Self::Unreachable { .. }
             | Self::BadHosts { .. }
             | Self::HostLost { .. }

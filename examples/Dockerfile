@@ -1,4 +1,4 @@
-# rankrun sends itself into the containers, so their glibc must be no older than it was built for.
+# An image for `rankrun --image`. Its glibc must be no older than the one that rankrun was built for.
 FROM debian:stable-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev libmpich-dev make mpich \

@@ -5,6 +5,7 @@ neither conda nor micromamba.
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -19,3 +20,5 @@ async def create(folder: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(Path(sys.argv[1]), sys.argv[2:]))
+    # Skip the interpreter's shutdown, which can abort while one of rattler's threads is still running.
+    os._exit(0)

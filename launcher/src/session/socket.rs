@@ -32,7 +32,7 @@ pub(crate) const NO_SLOTS_SUFFIX: &str = "-no-slots";
 
 /// A digest of every type that the socket carries. A test fails, with the new value, when one
 /// changes.
-pub(super) const PROTOCOL: u32 = 0xd6d2_f921;
+pub(super) const PROTOCOL: u32 = 0xc7b3_a2d1;
 
 /// What the session sends after the handshake.
 #[derive(Serialize, Deserialize)]

@@ -17,7 +17,7 @@ const MAX_VERSION: usize = 100;
 /// A digest of every type on the wire. It tells apart two builds of one version number that would
 /// misread each other. A test of the `rankrun` crate fails, with the new value, when a type
 /// changes.
-pub const PROTOCOL: u32 = 0x601f_7615;
+pub const PROTOCOL: u32 = 0x3d63_aba7;
 
 /// The version that both ends of a link must share.
 pub fn version() -> String {

@@ -35,7 +35,7 @@ fn runtime() -> &'static Handle {
 
 fn start_runtime() -> io::Result<Handle> {
     let (started, handle) = mpsc::sync_channel(1);
-    threads::thread("rankrun", move || {
+    threads::deep_thread("rankrun", move || {
         match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
                 let _ = started.send(Ok(runtime.handle().clone()));

@@ -15,7 +15,7 @@ pub use rankrun_process::per_process::reset_after_fork;
 pub use rankrun_process::private_socket::{Listener, connect};
 pub use rankrun_process::signals::{SignalStream, is_pending};
 pub use rankrun_process::spawn::c_string;
-pub use rankrun_process::threads::thread;
+pub use rankrun_process::threads::{deep_thread, thread};
 pub use rankrun_proxy::PMIX_SERVER;
 pub use rankrun_virtual_hosts::{Launchers, cover_files};
 

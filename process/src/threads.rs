@@ -130,7 +130,8 @@ pub fn thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()
     with_stack(256 << 10, name, body)
 }
 
-/// As [`thread`], with the stack that a C library such as a GPU driver's may count on.
+/// As [`thread`], with a main thread's stack. A C library such as a GPU driver's may count on that,
+/// and a runtime that polls launches needs it in an unoptimised build.
 pub fn deep_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     with_stack(8 << 20, name, body)
 }

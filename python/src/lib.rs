@@ -60,7 +60,7 @@ impl Runtime {
         libc_variables::initialize();
         let tasks = Tasks::new()?;
         let (started, handle) = sync_channel(1);
-        rankrun::os::thread("rankrun", move || {
+        rankrun::os::deep_thread("rankrun", move || {
             match Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => {
                     let _ = started.send(Ok(runtime.handle().clone()));

@@ -281,6 +281,10 @@ fn ifhn_chooses_the_network_of_mpi(mpi: Mpi) -> Option<()> {
         .status(125)
         .prints("")
         .says_once(["ifhn=10.88.0.2", "no interface"]);
+
+    bed.write("hosts", "a:1 ifhn=ib0\n");
+    let refused = built.rankrun("-f hosts echo started").run();
+    refused.status(125).says_once(["ifhn=ib0", "lo, mpi0"]);
     Some(())
 }
 

@@ -3,6 +3,7 @@
 //! MPICH's ch3 device takes the name itself. Its ch4 device leaves the network to libfabric or UCX,
 //! which take the name of an interface.
 
+use std::collections::BTreeSet;
 use std::net::ToSocketAddrs;
 use std::{fs, io};
 
@@ -19,8 +20,13 @@ pub(super) fn variables(name: &str) -> Result<Vec<(&'static str, String)>, HostE
     let (interface, address) = match by_name.min_by_key(|(_, address)| address.is_ipv6()) {
         Some(found) => found,
         None => {
-            let named = (name, 0).to_socket_addrs();
-            let mut named = named.map_err(|error| refuse(error.to_string()))?;
+            let mut named = (name, 0).to_socket_addrs().map_err(|_| {
+                let names = BTreeSet::from_iter(own.iter().map(|(name, _)| name.as_str()));
+                let names = Vec::from_iter(names).join(", ");
+                refuse(format!(
+                    "it is neither a known host name nor an interface with an address, which here are {names}"
+                ))
+            })?;
             let found = named.find_map(|it| own.iter().find(|(_, address)| *address == it.ip()));
             found.ok_or_else(|| refuse("no interface of this host has that address".into()))?
         }

@@ -211,6 +211,7 @@ fn open_mpis_mapping_parameters_are_obeyed() {
             "a0-7 b0-7 a8-15 b8-15",
         ),
         ("rmaps_base_bynode 1 -f counted -n 2", "a b"),
+        ("rmaps_base_bynode 1 --byslot -f counted -n 2", "a0-7 a8-15"),
         ("rmaps_base_bycore 1 -H a:2", "a0-1 a2-3"),
         ("rmaps_base_pernode 1 -f counted", "a b"),
         ("rmaps_base_n_pernode 2 -H a --map-by numa", "a0-3 a4-7"),

@@ -46,6 +46,28 @@ fn hosts(run: &Finished) -> String {
 const PLAN: &str = "--json --topology 'package:2 core:2 pu:1'";
 
 #[test]
+fn a_default_file_of_hydra_or_intel_mpi_gets_a_notice() {
+    for (sibling, name) in [
+        ("hydra_pmi_proxy", "mpiexec.hydra.conf"),
+        ("hydra_bstrap_proxy", "mpiexec.conf"),
+    ] {
+        let bed = with_links(Testbed::local());
+        let install = format!(
+            "mkdir -p mpi/{{bin,etc}}; touch mpi/bin/{sibling}; cp /bin/false mpi/bin/mpirun
+            echo -genv A 1 | tee .{name} > mpi/etc/{name}"
+        );
+        bed.sh(&install).run().success();
+        let peer = bed.dir().join("mpi/bin");
+        let run = |line| before(&bed, &peer, line).env("HOME", bed.dir()).run();
+        run("mpirun -n 1 true").status(0).says([
+            format!(".{name} has no effect"),
+            format!("etc/{name} has no effect"),
+        ]);
+        run("mpirun -noconf -n 1 true && rankrun -n 1 true").success();
+    }
+}
+
+#[test]
 fn the_version_is_followed_by_that_of_the_next_launcher_on_path() {
     let bed = with_links(Testbed::local());
     for (mpi, name, phrase) in [

@@ -8,16 +8,17 @@ fn a_setting_that_would_change_the_result_is_refused_with_a_remedy() {
     let bed = Testbed::local();
     for (start, name, remedy) in [
         ("rankrun -gtool vtune:0", "-gtool", "in front of"),
+        ("rankrun -gdba 4711", "-gdba", "--status"),
         ("rankrun -rankmap 1,0", "-rankmap", "-hosts"),
         ("rankrun --max-restarts 2", "-max-restarts", "--restarts"),
         ("rankrun --ompi-server file:uri", "-ompi-server", "--pool"),
         ("rankrun --output xml", "--output xml", "--events"),
         ("rankrun --launch-agent 'enter orted'", "agent", "--proxy"),
-        ("rankrun --forward-signals SIGURG", "-signals", "SIGUSR1"),
+        ("rankrun --forward-signals SIGURG", "signals", "SIGUSR1"),
         ("rankrun --rtos exec-agent=a", "-exec-agent", "in front of"),
         ("rankrun --mca rmaps seq", "--mca rmaps", "--map-by"),
         ("PRTE_MCA_prte_fork_agent=a rankrun", "prte_fork", "front"),
-        ("I_MPI_JOB_TIMEOUT_SIGNAL=10 rankrun", "_SIGNAL", "SIGTERM"),
+        ("I_MPI_JOB_TIMEOUT_SIGNAL=10 rankrun", "SIGNAL", "SIGTERM"),
         ("PALS_PROCINFO_FILE=f rankrun", "PALS_PROCINFO", "--events"),
         ("rankrun -envexcl A true :", "-envexcl", "-genvexcl"),
     ] {

@@ -1,4 +1,4 @@
-//! Other launchers' flags that rankrun does not obey.
+//! Other launchers' flags and default files that rankrun does not obey.
 //!
 //! A flag is ignored silently if it asks for what rankrun does anyway, or tunes a launcher's
 //! internals. One that changes only diagnostics or speed gets a notice. One on which a job's result
@@ -8,15 +8,15 @@ use clap::{Arg, ArgAction, Command};
 
 use super::UsageError;
 use super::table::{Group, Word};
-use super::values::split_at_equals;
+use super::values::{Variables, split_at_equals};
+use crate::pinning::Peer;
 
 const SILENT: &str = "\
-    allow-run-as-root byslot demux= disable-hostname-propagation disable-recovery disable-x \
+    allow-run-as-root demux= disable-hostname-propagation disable-recovery disable-x \
     do-not-resolve enable-auto-cleanup enable-hostname-propagation enable-instant-on-support \
     fwd-mpirun-port hetero-nodes hybrid-hosts leave-session-attached \
     localhost= no-app-prefix no-vni noconf noprefix novm ordered-output \
-    personality= pmi= q quiet report-state-on-timeout show-progress silent-abort single-node-vni \
-    topolib= use-regexp";
+    personality= pmi= q quiet report-state-on-timeout show-progress silent-abort topolib= use-regexp";
 
 /// Each group of names, with what to do instead.
 const NOTICED: &[(&str, &str)] = &[
@@ -24,7 +24,6 @@ const NOTICED: &[(&str, &str)] = &[
         "trace-pt2pt trace-collectives",
         "name the collector's configuration file in VT_CONFIG",
     ),
-    ("gdba=", "attach gdb to the pid that --status shows"),
     (
         "dapl DAPL ib IB mx MX ofi OFI psm PSM psm2 PSM2 rdma RDMA tmi TMI",
         "choose the fabric with I_MPI_FABRICS and FI_PROVIDER",
@@ -45,9 +44,12 @@ const NOTICED: &[(&str, &str)] = &[
     ("output-proctable", "see --status"),
     ("print-all-exitcodes", "see --events"),
     (
-        "arch= configuration= file= gpu-support= pmix-prefix= profile prot tmpdir=",
-        "",
+        "single-node-vni",
+        "rankrun allocates no VNI, and ranks get the scheduler's",
     ),
+    ("pmix-prefix=", "RANKRUN_LIBPMIX chooses the libpmix"),
+    ("tmpdir=", SET_TMPDIR),
+    ("arch= configuration= file= gpu-support= profile prot", ""),
 ];
 
 pub(super) const USE_A_WRAPPER: &str =
@@ -58,6 +60,7 @@ pub(super) const USE_HOSTS: &str = "choose the hosts with -hosts, --exclude or -
 pub(super) const USE_PROXY: &str = "--proxy names a wrapper for rankrun's own daemon";
 pub(super) const USE_RECOVERY: &str =
     "--restarts starts a failed job again, and --with-ft ulfm lets its other ranks go on";
+pub(super) const SET_TMPDIR: &str = "TMPDIR chooses the place of Open MPI's session folders";
 pub(super) const ONE_STATUS: &str = "the exit status covers spawned ranks too";
 pub(super) const FORWARDS_SIGNALS: &str = "rankrun always forwards SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGWINCH, SIGTSTP and SIGCONT, and no others";
 
@@ -68,6 +71,7 @@ const REFUSED: &[(&str, &str)] = &[
         "debug debugger= stop-in-app stop-in-init stop-on-exec tv",
         "use -gdb, or start rankrun under a debugger that uses MPIR",
     ),
+    ("gdba=", "attach gdb to a pid that --status shows"),
     (
         "autorestart continuous enable-recovery max-restarts= notifyerrors recoverable",
         USE_RECOVERY,
@@ -171,6 +175,29 @@ pub(super) fn check(words: &[Word]) -> Result<Vec<String>, UsageError> {
         notices.extend(notice.filter(|notice| !notices.contains(notice)));
     }
     Ok(notices)
+}
+
+/// A notice for each default file of Hydra's or Intel MPI's that the launcher which rankrun stands in
+/// for would read, unless Intel's `-noconf` is among the `words`.
+pub(super) fn unread_files(words: &[Word], variables: &Variables) -> Vec<String> {
+    let reads_files = words.iter().all(|(_, word)| word != "--noconf");
+    let Some(peer) = variables.peer().filter(|_| reads_files) else {
+        return Vec::new();
+    };
+    let name = match peer.family {
+        Some(Peer::Hydra) => "mpiexec.hydra.conf",
+        Some(Peer::OpenMpi4 | Peer::OpenMpi5) => return Vec::new(),
+        None => "mpiexec.conf",
+    };
+    let in_home = std::env::home_dir().map(|home| home.join(format!(".{name}")));
+    let prefix = peer.resolved.ancestors().nth(2);
+    let installed = prefix.map(|prefix| prefix.join("etc").join(name));
+    let files = in_home.into_iter().chain(installed);
+    let advice = "put its flags on the command line, with -noconf to silence this";
+    files
+        .filter(|file| file.metadata().is_ok_and(|it| it.len() > 0))
+        .map(|file| no_effect(&file.to_string_lossy(), advice))
+        .collect()
 }
 
 /// The three lists, for the man page.

@@ -32,7 +32,8 @@ const KNOWN_TO_PALS: &str = "\
     LINE_BUFFER MEM_BIND NRANKS PATH PING_PERIOD PPN RLIMITS RPC_TIMEOUT SOFT TRANSFER UMASK WDIR \
     APID APINFO FD LOCAL_RANKID LOCAL_SIZE NODEID RANKID SPOOL_DIR";
 
-/// One pass over the variables, which costs a launch less than a search for each name.
+/// Refuses a variable, or returns the notices. It makes one pass over the variables, which is faster
+/// than a search for each name.
 pub(super) fn check(variables: &Variables) -> Result<Vec<String>, UsageError> {
     let mut notices = Vec::new();
     for (name, _) in variables.environment.iter().chain(&variables.assigned) {
@@ -68,6 +69,7 @@ pub(super) fn check(variables: &Variables) -> Result<Vec<String>, UsageError> {
 
 fn is_done_anyway(name: &str, value: &str) -> bool {
     match name {
+        _ if name.ends_with("_FILE") => value.is_empty(),
         _ if value.is_empty() || values::boolean(value) == Ok(false) => true,
         // Every rank is served both PMI and PMIx.
         "PALS_PMI" => ["cray", "pmi", "pmix"].contains(&value),

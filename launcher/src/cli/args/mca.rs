@@ -131,6 +131,7 @@ const ADVICE: &[(&[&str], &str)] = &[
         ],
         "see --dry-run",
     ),
+    (&["orte_tmpdir_base"], inert::SET_TMPDIR),
     (&["hwloc_base_mem_bind_failure_action"], "see --mem-bind"),
     (
         &["hwloc_base_topo_file", "hwloc_use_topo_file"],
@@ -290,7 +291,8 @@ impl Parameters {
             .collect();
         // As under Open MPI 5, `PRTE_MCA_` overrides `OMPI_MCA_`.
         all.sort_unstable_by(|a, b| a.label.cmp(&b.label));
-        // Open MPI 4's launcher sets this for its ranks, along with the user's session directory.
+        // Inside a rank of Open MPI 4's launcher, `orte_tmpdir_base` is that launcher's setting and
+        // not the user's, so it gets no notice.
         if all.iter().any(|set| set.name == "orte_launch") {
             all.retain(|set| set.name != "orte_tmpdir_base");
         }

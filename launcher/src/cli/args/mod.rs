@@ -321,6 +321,7 @@ fn resolve(
     table
         .read::<placement::Flags>(Group::Placement, words)?
         .apply(&mut job, hosts, across, &variables, &mut notices)?;
+    notices.extend(inert::unread_files(words, &variables));
     notices.extend(inert_variables::check(&variables)?);
     variables.parameters.check()?;
     notices.extend(variables.notices());

@@ -32,6 +32,9 @@ pub(super) struct Flags {
     /// Place ranks on the hosts round-robin, not in blocks
     #[arg(long, visible_alias = "bynode")]
     rr: bool,
+    /// Undoes a mapping by node that one of Open MPI's parameters asks for.
+    #[arg(long, hide = true)]
+    byslot: bool,
     /// Leave these hosts out
     #[arg(long, value_name = "LIST")]
     exclude: Vec<String>,
@@ -97,7 +100,7 @@ impl Flags {
         };
         Ok(Distribution {
             ranks_per_host,
-            cyclic: self.rr || across.cyclic,
+            cyclic: self.rr || across.cyclic && !self.byslot,
             sequential: across.sequential,
             fill_hosts,
         })

@@ -62,7 +62,7 @@ fn flag_for(directive: &str) -> Result<Option<String>, UsageError> {
     if flag.ends_with('=') {
         return Ok(Some(format!("{flag}{value}")));
     }
-    let is_off = value.eq_ignore_ascii_case("f") || values::boolean(value) == Ok(false);
+    let is_off = values::boolean(value) == Ok(false);
     Ok((!flag.is_empty() && !is_off).then(|| (*flag).into()))
 }
 

@@ -141,20 +141,18 @@ impl Subject {
         let (each, list) = (row.ranks, hosts.join(","));
         let size = each * hosts.len().max(1);
 
-        let (program, flags) = match self {
-            _ if let Place::Slurm(hosts) | Place::CallersJob(hosts) = row.place => {
-                self.in_job(hosts, row)
-            }
-            _ if let Place::Virtual(hosts) = row.place => (
+        let (program, flags) = match (self, row.place) {
+            (_, Place::Slurm(hosts) | Place::CallersJob(hosts)) => self.in_job(hosts, row),
+            (_, Place::Virtual(hosts)) => (
                 self.launcher(bed),
                 format!("--virtual-hosts {hosts} -ppn {each}"),
             ),
-            Self::Floor => return floor::command(row, hosts),
-            Self::Torchrun => {
+            (Self::Floor, _) => return floor::command(row, hosts),
+            (Self::Torchrun, _) => {
                 let flags = format!("-m torch.distributed.run --nproc-per-node {each} --no-python");
                 (crate::restart::torch_python(), flags)
             }
-            Self::Rankrun if row.work == Work::Jobs => {
+            (Self::Rankrun, _) if row.work == Work::Jobs => {
                 let this = std::env::current_exe().expect("this program's path");
                 (this, format!("{} {each}", embedder::FLAG))
             }
@@ -172,12 +170,12 @@ impl Subject {
                 ];
                 return words.map(String::from).into();
             }
-            Self::Peer(mpi @ Mpi::OpenMpi5) if row.work == Work::Again => {
+            (Self::Peer(mpi @ Mpi::OpenMpi5), _) if row.work == Work::Again => {
                 let flags =
                     format!("--allow-run-as-root --dvm-uri file:uri --bind-to none -n {size}");
                 (mpi.prefix().join("bin/prun"), flags)
             }
-            Self::Peer(mpi @ (Mpi::OpenMpi4 | Mpi::OpenMpi5)) => {
+            (Self::Peer(mpi @ (Mpi::OpenMpi4 | Mpi::OpenMpi5)), _) => {
                 let mut flags = format!("--allow-run-as-root --oversubscribe -n {size}");
                 flags += match row.work {
                     Work::Bound => " --bind-to core",

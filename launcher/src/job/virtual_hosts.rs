@@ -47,8 +47,9 @@ impl Job {
         self.virtual_hosts.as_ref()
     }
 
-    /// Gives a virtual host a fault, `delay` after the ranks first start. Time spent stopped does
-    /// not count. For a moment of your own choice, see [`Controller::inject`](crate::Controller::inject).
+    /// Gives a virtual host a fault, `delay` after the last rank has started. A restart does not
+    /// reset that time, and time spent stopped does not count. For a moment of your own choice, see
+    /// [`Controller::inject`](crate::Controller::inject).
     pub fn inject_after(
         &mut self,
         fault: Fault,

@@ -36,10 +36,9 @@ async fn run_on(launch: &mut Launch, streams: &mut Streams) -> Result<Outcome, F
     let hosts = launch.session.virtual_hosts.clone();
     let mut faults = FaultSchedule::new(&launch.job, hosts, launch.events.clone())?;
     let mut world = super::prepare_world(launch).await?;
-    faults.start();
     loop {
         let start = Instant::now();
-        let mut end = supervise::run(launch, streams, world).await?;
+        let mut end = supervise::run(launch, streams, &mut faults, world).await?;
         let next = match end.may_restart && can_get_better(launch, &end) {
             true => {
                 let pause = backoff.pause_after(start.elapsed());

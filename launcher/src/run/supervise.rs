@@ -20,6 +20,7 @@ use super::streams::{Streams, connect_stdin, open_delivery};
 use super::{ReadyWorld, restart};
 use crate::launch::inbox::{Progress, Wakeup};
 use crate::launch::{Launch, RankCommand};
+use crate::session::virtual_hosts::FaultSchedule;
 use crate::session::{FromSession, STOP_TIMEOUT, ToSession};
 use crate::stdio::feed::StdinReader;
 use crate::stdio::rewind::RewindableInput;
@@ -50,6 +51,9 @@ struct Supervisor<'a> {
     panes: Option<&'a mut Panes>,
     spawns: Spawns,
     startup: StartupTimer,
+    faults: &'a mut FaultSchedule,
+    /// How many hosts have yet to start their ranks of world 0.
+    hosts_starting: usize,
     feed: Option<StdinReader>,
     /// Whoever waits for the ranks to stop, and until when.
     stopping: Option<(mpsc::Sender<()>, Duration)>,
@@ -61,6 +65,7 @@ struct Supervisor<'a> {
 pub(super) async fn run(
     launch: &mut Launch,
     streams: &mut Streams,
+    faults: &mut FaultSchedule,
     ReadyWorld {
         placement,
         mut spec,
@@ -91,6 +96,8 @@ pub(super) async fn run(
     });
     let mut supervisor = Supervisor {
         startup: StartupTimer::start(launch.startup),
+        faults,
+        hosts_starting: spec.hosts.len(),
         end: AttemptEnd {
             may_restart: launch.restart_count < job.restarts,
             ..AttemptEnd::default()
@@ -428,6 +435,10 @@ impl Supervisor<'_> {
                 }
             }
             Report::Started(..) => {
+                self.hosts_starting -= usize::from(world == 0);
+                if self.hosts_starting == 0 {
+                    self.faults.start();
+                }
                 self.control.handle_report(world, report, now);
                 if let Some(requester) = self.spawns.handle_started(world) {
                     let name = self.control.worlds()[world].spec.world.name.clone();

@@ -153,7 +153,7 @@ impl FaultSchedule {
         })
     }
 
-    /// Starts the time from which the delays count, unless it runs already.
+    /// Starts to count the delays. Only the first call has an effect.
     pub(crate) fn start(&mut self) {
         let Some(hosts) = self.hosts.clone().filter(|_| self.timer.is_none()) else {
             return;
@@ -167,7 +167,7 @@ impl FaultSchedule {
                 let Some(TimedFault { fault, host, .. }) = lock(&pending).pop_front() else {
                     return;
                 };
-                // This comes first, so that the cause is read ahead of its effects.
+                // Send the notice first, so that the user reads it before the loss of the host.
                 let _ = events.send(Event::Notice(Notice::Injected {
                     fault,
                     host: host.clone(),

@@ -12,11 +12,24 @@ fn each_fault_loses_its_host() {
         ("pause", ["host2 is paused", "no answer"]),
         ("cut", ["host2 is cut off", "no answer"]),
     ] {
-        let args =
-            format!("--virtual-hosts 3 --link-timeout 2 --inject {fault}:host2@0.2 rank hang");
+        let args = format!("--virtual-hosts 3 --link-timeout 2 --inject {fault}:host2@0 rank hang");
         let run = rankrun(&bed, &args).run();
         run.status(125).says(phrases).says(["lost host2"]);
     }
+}
+
+#[test]
+fn the_delay_counts_from_the_start_of_the_last_rank() {
+    let Some(bed) = testbed() else { return };
+    bed.script("slow", "exec rank hang");
+    let holder = bed.block_loading("slow");
+    let ranks = "-host host1 slow : -host host2 rank say=up hang";
+    let args = format!("--virtual-hosts 2 --inject kill:host2@0 {ranks}");
+    let job = rankrun(&bed, &args).start();
+    assert_eq!(job.wait_for("up", 1).stderr(), "");
+    bed.write("go", "");
+    holder.wait().success();
+    job.wait().status(125).says(["host2 is killed"]);
 }
 
 #[test]
@@ -29,21 +42,22 @@ fn a_host_that_is_cut_off_runs_on_and_cannot_be_reached() {
         while answers $1; do sleep .05; done
         [ -z "$2" ] || until answers $2; do :; done; touch $(hostname); exec sleep 600"#,
     );
-    let args = "--virtual-hosts 3 --grace 0 --inject cut:host2@1";
+    let args = "--virtual-hosts 3 --grace 0 --inject cut:host2@0";
     let ranks = "-host host1 knock host2 host3 : -host host2 knock host1";
     let job = rankrun(&bed, &format!("{args} {ranks}")).start();
     let has_noticed = |host: &str| bed.dir().join(host).exists();
+    job.wait_for("host2 is cut off", 1);
     job.wait_until("both sides notice", || {
         has_noticed("host1") && has_noticed("host2")
     });
     job.signal(Signal::SIGKILL);
-    job.wait().says(["host2 is cut off"]);
+    job.wait().status(137);
 }
 
 #[test]
 fn a_paused_host_is_removed_with_a_killed_launcher() {
     let Some(bed) = testbed() else { return };
-    let job = rankrun(&bed, "--virtual-hosts 2 --inject pause:host2@1 rank hang").start();
+    let job = rankrun(&bed, "--virtual-hosts 2 --inject pause:host2@0 rank hang").start();
     let ranks = || Vec::from_iter(job.processes().into_iter().filter(|it| it.is("rank")));
     job.wait_until("one rank of two is stopped", || {
         ranks().iter().filter(|it| it.is_stopped()).count() == 1 && ranks().len() == 2
@@ -58,7 +72,7 @@ fn a_job_restarts_on_a_spare_after_each_fault() {
     let script = r#"[ $RANKRUN_RESTART_COUNT = 1 ] && exec hostname; exec sleep 600"#;
     for fault in ["kill", "pause", "cut"] {
         let flags = "--virtual-hosts 3 --spare-hosts 1 --restarts 1 --link-timeout 2";
-        rankrun(&bed, &format!("{flags} --inject {fault}:host1@0.2 sh -c"))
+        rankrun(&bed, &format!("{flags} --inject {fault}:host1@0 sh -c"))
             .arg(script)
             .run()
             .status(0)

@@ -94,7 +94,7 @@ fn this_machine_is_not_on_the_network_and_a_killed_launcher_leaves_nothing() {
         return;
     };
     let ranks = "sh -c 'hostname -I; exec sleep 600'";
-    let job = bed.rankrun(&format!("{hosts} --inject pause:host2@2 {ranks}"));
+    let job = bed.rankrun(&format!("{hosts} --inject pause:host2@0 {ranks}"));
     let job = job.start();
     let made = Made::by(&job);
     let address = job.wait_for("10.", 1).stdout();

@@ -82,6 +82,17 @@ fn a_script_that_launches_nothing_is_pointed_out() {
 }
 
 #[test]
+fn a_suite_that_is_run_without_a_pool_is_pointed_out() {
+    let Some(bed) = testbed() else { return };
+    bed.script("ctest", "mpiexec -n 1 true");
+    let pooled = rankrun(&bed, "--virtual-hosts 2 --pool -- ctest").run();
+    pooled.success();
+    bed.script("ctest", "");
+    let run = rankrun(&bed, "--virtual-hosts 2 ../bin/ctest").run();
+    run.status(0).says_once(["--pool -- ctest"]);
+}
+
+#[test]
 fn a_launch_with_virtual_hosts_of_its_own_does_not_join() {
     let Some(bed) = testbed() else { return };
     let inner = "rankrun --virtual-hosts 3 hostname";

@@ -1,9 +1,11 @@
 //! The flags that make virtual hosts and give them faults.
 
+use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
 
+use super::embedding::POOL;
 use super::table::Word;
 use super::values::{self, split_at_equals};
 use super::{UsageError, launch};
@@ -13,6 +15,8 @@ use crate::{Fault, Job, MAX_VIRTUAL_HOSTS, VirtualHosts, VirtualHostsError};
 const UNUSED: [&str; 2] = ["--send-proxy", "--fan-out"];
 /// Those that mean something only with an image.
 const FOR_AN_IMAGE: [&str; 3] = ["--launcher", "--launcher-exec", "--launcher-args"];
+/// Programs that launch ranks themselves, and so belong in a pool's script.
+const FOR_A_POOL: [&str; 3] = ["ctest", "mpiexec", "mpirun"];
 
 #[derive(Args, Default)]
 #[group(skip)]
@@ -24,7 +28,7 @@ pub(super) struct Flags {
     /// Make them containers of this image, with the working directory mounted; --launcher chooses docker or podman, and --launcher-args adds options for its `run`
     #[arg(long, value_name = "IMAGE", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: Option<String>,
-    /// Give a virtual host a fault (kill, pause or cut) this long after the ranks start; repeatable
+    /// Give a virtual host a fault (kill, pause or cut) this long after the last rank has started; repeatable
     #[arg(long, value_name = "KIND:HOST@SECONDS", value_parser = timed_fault)]
     inject: Vec<(Fault, String, Duration)>,
 }
@@ -76,6 +80,18 @@ impl Flags {
         notices.extend(
             unused.map(|name| format!("{} has no effect with --virtual-hosts", name.display())),
         );
+        if !words.iter().any(|word| word.1 == POOL) {
+            notices.extend(missing_pool(job));
+        }
         Ok(())
     }
+}
+
+/// A test suite that runs as a rank launches on one host only, and would pass without a word.
+fn missing_pool(job: &Job) -> Option<String> {
+    let program = Path::new(job.programs().first()?.name());
+    let name = FOR_A_POOL.iter().find(|name| program.ends_with(name))?;
+    Some(format!(
+        "{name} runs as a rank, so what it launches stays on its host; to spread that over the virtual hosts, write --pool -- {name}"
+    ))
 }

@@ -21,7 +21,7 @@ pub const MAX_VIRTUAL_HOSTS: u32 = 500;
 pub struct VirtualHosts {
     pub(crate) names: Vec<String>,
     image: Option<Image>,
-    pub(crate) domain: Option<String>,
+    domain: Option<String>,
     pub(crate) tmpfs: Vec<OsString>,
     /// Each is the source, then the place to mount it.
     pub(crate) binds: Vec<[OsString; 2]>,
@@ -76,6 +76,15 @@ impl VirtualHosts {
     /// The hosts' names, in order.
     pub fn names(&self) -> &[String] {
         &self.names
+    }
+
+    /// What goes in `/etc/hosts`: each host's position, and the names by which others find it.
+    pub(crate) fn host_table(&self) -> impl Iterator<Item = (usize, Vec<String>)> {
+        let names = self.names.iter().map(|name| {
+            let full = self.domain.iter().map(|domain| format!("{name}.{domain}"));
+            [name.clone()].into_iter().chain(full).collect()
+        });
+        names.enumerate()
     }
 
     /// The position of the host called `name`.

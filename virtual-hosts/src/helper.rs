@@ -1,4 +1,5 @@
-//! A helper process that holds hosts for its owner, as each of the two sees the other.
+//! A helper process holds virtual hosts for the process that started it, its *owner*. The owner
+//! talks to it through a [`Helper`], and the helper to its owner through an [`Owner`].
 //!
 //! The helper's standard input is a [`Channel`] to its owner. It blocks every signal, so that a
 //! signal to all of a job's processes leaves the ranks their grace period.
@@ -80,7 +81,7 @@ impl Helper {
         self.channel.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Closes the channel, waits for the helper's end, and returns whether it did its work.
+    /// Closes the channel, waits for the helper's end, and returns whether it exited with success.
     pub(crate) fn finish(&mut self) -> bool {
         self.channel().close();
         // The status is lost only to a program that reaps all its children itself.

@@ -24,7 +24,7 @@ pub use self::description::{MAX_VIRTUAL_HOSTS, VirtualHosts};
 pub use self::error::{Denial, VirtualHostsError};
 pub use self::fault::{Fault, UnknownFault};
 pub use self::launchers::Launchers;
-pub use self::namespaces::{address, cover_files};
+pub use self::namespaces::cover_files;
 pub use self::running::RunningHosts;
 
 /// The first argument of a helper process. The name of its role follows.

@@ -40,7 +40,7 @@ impl RunningHosts {
 
     /// The start of a command line for a script that launches on the hosts. It is empty unless they
     /// have an image. The script then runs in a container of that image, which is removed with the
-    /// hosts, and of the command's variables it gets those that `variables` names.
+    /// hosts. `variables` names those that are passed from the command's environment into it.
     pub fn script_command(&self, variables: &[OsString]) -> Vec<OsString> {
         self.backend.script_command(variables)
     }
@@ -61,7 +61,9 @@ impl RunningHosts {
         let (index, mut faults) = self.find(host)?;
         if !faults.contains(&fault) && !faults.contains(&Fault::Kill) {
             self.backend.inject(fault, index)?;
-            faults.retain(|_| fault != Fault::Kill);
+            if fault == Fault::Kill {
+                faults.clear();
+            }
             faults.push(fault);
         }
         Ok(())

@@ -70,7 +70,7 @@ impl Container {
 }
 
 impl Drop for Container {
-    /// The client ends by itself unless the runtime has failed.
+    /// `docker run` has ended with its container by now, unless the removal failed.
     fn drop(&mut self) {
         let _ = self.client.kill();
         let _ = self.client.wait();

@@ -1,7 +1,7 @@
 //! The keeper: the helper process that makes the hosts' network, and removes the containers and
 //! the network once its owner is gone.
 //!
-//! It exists before anything that must be removed, and it blocks every signal.
+//! It starts before any container or network is made, so the owner may die at any moment.
 
 use std::io;
 use std::net::Ipv4Addr;

@@ -38,8 +38,8 @@ use crate::{Fault, HELPER_FLAG, VirtualHosts, VirtualHostsError};
 pub(crate) const KEEP: &str = "keep-containers";
 pub(crate) const IDLE: &str = "idle";
 
-/// Holds the image's name in the container of a script, whose environment and directory thus suit
-/// the hosts.
+/// Set to the image's name in the container of a pool's script. It tells a launch there that its
+/// own environment and directory are valid on the hosts too.
 pub const IMAGE_VARIABLE: &str = "RANKRUN_IMAGE";
 
 /// How many containers may be starting at once.
@@ -133,9 +133,8 @@ impl Containers {
     /// The options that put every host's names in `/etc/hosts`.
     fn host_table(&self, hosts: &VirtualHosts) -> Vec<String> {
         let mut options = Vec::new();
-        for (index, name) in hosts.names.iter().enumerate() {
-            let full = hosts.domain.as_ref().map(|it| format!("{name}.{it}"));
-            for name in [name].into_iter().chain(&full) {
+        for (index, names) in hosts.host_table() {
+            for name in names {
                 options.push(format!("--add-host={name}:{}", self.subnet.address(index)));
             }
         }
@@ -220,7 +219,7 @@ impl Backend for Containers {
 }
 
 impl Drop for Containers {
-    /// If the keeper was killed or has failed, this does its work.
+    /// Removes the containers and the network here if the keeper was killed or has failed.
     fn drop(&mut self) {
         if !self.keeper.finish()
             && let Err(error) = self.group.remove()

@@ -52,7 +52,7 @@ impl RunOptions {
         }
         let mut common = Vec::from(FIXED.map(OsString::from));
         common.extend(user(runtime).into_iter().map(OsString::from));
-        // As on a real host. The default of 64 MB is too little for MPI, and this is only a limit.
+        // Linux's default for `/dev/shm`, where Docker's is 64 MB. It is a limit, and reserves nothing.
         let half_of_memory = sysinfo().map_or(1 << 30, |info| info.ram_total() / 2);
         common.push(format!("--shm-size={half_of_memory}").into());
         common.extend(["--workdir".into(), directory.clone().into()]);

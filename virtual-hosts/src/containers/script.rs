@@ -35,7 +35,7 @@ impl Containers {
         let name = format!("--name={}.script-{:08x}", self.group.name, super::random());
         let mut own: Vec<OsString> = vec![name.into(), "--network=host".into(), image.into()];
         let (stdin, executable) = (io::stdin(), &self.options.executable);
-        // The client reads ahead, and in the background that would stop the whole job.
+        // `docker run -i` reads its input at once. In a background job, SIGTTIN would stop it.
         if tcgetpgrp(&stdin)
             .ok()
             .is_none_or(|group| group == getpgrp())

@@ -18,8 +18,8 @@ use super::{mounts, network};
 use crate::VirtualHosts;
 use crate::channel::Channel;
 
-/// How long a host whose owner has died waits for its programs. They notice that death too, and
-/// may have files to remove from folders that outlive the host.
+/// How long a host whose owner has died waits for its programs to exit. A proxy needs that time to
+/// remove its staged files from the machine's `/tmp`.
 const LAST_CLEANUP: Duration = Duration::from_secs(2);
 
 /// Runs the host at `index` until the holder's channel closes. Every signal must be blocked.

@@ -27,7 +27,6 @@ pub(crate) use self::enter::enter;
 use self::failure::StepResult;
 use self::holder::Request;
 pub(crate) use self::holder::hold;
-pub use self::network::address;
 use crate::backend::Backend;
 use crate::helper::Helper;
 use crate::{Fault, HELPER_FLAG, VirtualHosts, VirtualHostsError};
@@ -90,7 +89,7 @@ impl Backend for Namespaces {
     }
 
     fn address(&self, host: usize) -> Result<Ipv4Addr, VirtualHostsError> {
-        Ok(address(host))
+        Ok(network::address(host))
     }
 
     fn pid(&self, host: usize) -> Result<u32, VirtualHostsError> {

@@ -85,10 +85,8 @@ fn flags_like(place: &str) -> MsFlags {
 
 fn host_table(hosts: &VirtualHosts) -> String {
     let mut table = String::from("127.0.0.1 localhost\n::1 localhost\n");
-    for (index, name) in hosts.names.iter().enumerate() {
-        let full = hosts.domain.as_ref().map(|it| format!(" {name}.{it}"));
-        let full = full.unwrap_or_default();
-        let _ = writeln!(table, "{} {name}{full}", address(index));
+    for (index, names) in hosts.host_table() {
+        let _ = writeln!(table, "{} {}", address(index), names.join(" "));
     }
     table
 }

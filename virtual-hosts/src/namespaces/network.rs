@@ -40,8 +40,8 @@ const LOOPBACK_INDEX: u32 = 1;
 const FIRST_PORT: u32 = 1000;
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The address of the host at `index`, if hosts are namespaces: 10.77.0.1, 10.77.0.2 and so on.
-pub fn address(index: usize) -> Ipv4Addr {
+/// The address of the host at `index`: 10.77.0.1, 10.77.0.2 and so on.
+pub(super) fn address(index: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(NETWORK.to_bits() + 1 + index as u32)
 }
 

@@ -16,7 +16,8 @@ use rankrun::{Failure, POOL_VARIABLE};
 /// How the name of the temporary folder starts.
 const FOLDER_PREFIX: &str = "rankrun-bin-";
 
-/// The address of the pool that made rankrun run under this name, if the environment has lost it.
+/// The address of the enclosing pool, if this process runs as that pool's `mpirun` or `mpiexec`
+/// and the variable with the address is missing.
 ///
 /// tox and other test runners pass on only the variables that they know. The launch would then run
 /// on this machine alone, and pass.
@@ -31,7 +32,7 @@ pub(crate) fn lost_pool_address() -> Option<OsString> {
 }
 
 fn is_mounted_over_a_launcher() -> bool {
-    // A mounted file has the name of the one that it covers, and a link has not.
+    // `current_exe` resolves a link to rankrun's own path, but gives the covered path for a mount.
     let Some(file) = env::current_exe()
         .ok()
         .filter(|it| !it.ends_with("rankrun"))

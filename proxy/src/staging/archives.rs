@@ -3,7 +3,7 @@
 //! This host's `tar` unpacks each in a folder of its own. What it made is then installed as a
 //! transfer's files are, so the journal covers it and nothing is written through a link.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,6 +20,7 @@ use super::{cannot_stage, on_thread, store, with_store};
 
 /// Call it once the manifest's files are in place.
 pub(super) async fn unpack(manifest: Arc<Manifest>) -> Result<(), HostError> {
+    let mut installed = HashSet::new();
     for archive in manifest.archives.clone() {
         let (shared, original) = (manifest.clone(), archive.file.clone());
         let prepare = move || {
@@ -32,12 +33,13 @@ pub(super) async fn unpack(manifest: Arc<Manifest>) -> Result<(), HostError> {
         let (tar, copy, scratch) = on_thread(prepare).await?;
         let result = run_tar(tar, &copy, &scratch).await;
         let manifest = manifest.clone();
-        on_thread(move || {
+        installed = on_thread(move || {
             let action = format!("unpack {:?}", archive.file);
             let result = result.map_err(|error| HostError::system(&action, error));
-            let result = result.and_then(|()| install(&manifest, &archive, &scratch));
+            let result =
+                result.and_then(|()| install(&manifest, &archive, &scratch, &mut installed));
             let _ = fs::remove_dir_all(scratch);
-            result
+            result.map(|()| installed)
         })
         .await?;
     }
@@ -67,8 +69,14 @@ async fn run_tar(tar: Option<PathBuf>, archive: &Path, into: &Path) -> io::Resul
     }
 }
 
-/// Moves what lies in `unpacked` into the copy of the archive's directory.
-fn install(sent: &Manifest, archive: &Archive, unpacked: &Path) -> Result<(), HostError> {
+/// Moves what lies in `unpacked` into the copy of the archive's directory. `installed` has the paths of
+/// this transfer's earlier archives, which no link to an original may replace, and gets this one's.
+fn install(
+    sent: &Manifest,
+    archive: &Archive,
+    unpacked: &Path,
+    installed: &mut HashSet<PathBuf>,
+) -> Result<(), HostError> {
     let above = archive.directory.ancestors();
     let above = above.filter(|folder| folder.parent().is_some());
     let links_to_rest = false;
@@ -97,6 +105,8 @@ fn install(sent: &Manifest, archive: &Archive, unpacked: &Path) -> Result<(), Ho
         }
         manifest.entries.push(Entry { path, kind });
     }
-    let originals = store::list_originals(&manifest);
+    let mut originals = store::list_originals(&manifest);
+    originals.retain(|path| !installed.contains(path));
+    installed.extend(manifest.entries.iter().map(|entry| entry.path.clone()));
     with_store(sent, |store| store.install(&manifest, &files, originals))
 }

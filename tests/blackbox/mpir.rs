@@ -40,9 +40,8 @@ fn table(output: &str) -> Vec<(String, String, u32)> {
 
 /// Waits for the process that sends heartbeats while the launcher is stopped.
 pub(crate) fn await_standby(job: &Running<'_>) {
-    let is_standby = |process: &Process| process.of_threads("comm") == ["heartbeat\n"];
     job.wait_until("the standby runs", || {
-        job.processes().iter().any(is_standby)
+        job.processes().iter().any(Process::is_standby)
     });
 }
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs_core::FromRead;
-use procfs_core::process::Stat;
+use procfs_core::process::{Stat, StatFlags};
 
 /// A process that was alive when it was listed.
 #[derive(Clone, Debug)]
@@ -44,8 +44,20 @@ impl Process {
         })
     }
 
-    /// Whether it runs a program file with this name.
+    /// Whether it runs a program file with this name. A launcher's [standby](Self::is_standby) does
+    /// not count, because it appears at a moment that no test controls.
     pub fn is(&self, program: &str) -> bool {
+        self.runs(program) && !self.is_standby()
+    }
+
+    /// Whether it is the child that sends a launcher's heartbeats during a debugger's stop. Unlike a
+    /// keeper or a proxy, that is a fork of rankrun that stays in its parent's process group.
+    pub fn is_standby(&self) -> bool {
+        let is_fork = |stat: &Stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
+        self.runs("rankrun") && stat(self.pid).is_some_and(|it| is_fork(&it) && it.pgrp != it.pid)
+    }
+
+    fn runs(&self, program: &str) -> bool {
         fs::read_link(format!("/proc/{}/exe", self.pid)).is_ok_and(|path| path.ends_with(program))
     }
 

@@ -42,6 +42,8 @@ lock() {
     mkdir -p "$RANKRUN_TESTS_CACHE"
     touch "$RANKRUN_TESTS_CACHE/$1.lock" 2>/dev/null || true # Root may own it.
     exec 9<"$RANKRUN_TESTS_CACHE/$1.lock"
+    flock --nonblock 9 && return
+    say "waiting for another script, which holds $RANKRUN_TESTS_CACHE/$1.lock"
     flock 9
 }
 
@@ -64,16 +66,31 @@ install_packages() (
 # The user's own Docker is never started, since that may start their containers.
 start_docker() {
     [[ -f $docker_is_ours ]] || return 0
-    lock docker # Another checkout's tests would stop it.
-    as_root docker info >/dev/null 2>&1 && return
-    say "starting Docker until the tests end"
-    if [[ -d /run/systemd/system ]]; then
-        trap 'as_root systemctl stop docker.socket docker containerd' EXIT
-    else
-        trap 'as_root service docker stop >&2' EXIT
+    lock docker # Another checkout's tests may have started it, and will stop it when they end.
+    if docker_answers; then
+        flock --unlock 9
+        return
     fi
-    as_root service docker start >&2 9<&- || say "Docker did not start, so the tests that need it cannot run"
+    say "starting Docker until the tests end"
+    local stop='service docker stop'
+    if [[ -d /run/systemd/system ]]; then
+        stop='systemctl stop docker.socket docker'
+        systemctl is-active --quiet containerd || stop+=' containerd'
+    fi
+    # The explicit unlock is for daemons that inherit the lock's descriptor, such as a compiler cache.
+    # shellcheck disable=SC2064
+    trap "as_root $stop >&2 || true; flock --unlock 9" EXIT
+    if as_root service docker start >&2 9<&-; then
+        # Without systemd, that command returns before the daemon is ready.
+        for _ in {1..30}; do
+            docker_answers && return
+            sleep 1
+        done
+    fi
+    say "Docker did not start, so the tests that need it cannot run"
 }
+
+docker_answers() { as_root docker info >/dev/null 2>&1; }
 
 # provide FOLDER INSTALLER SPEC...: fills a folder of the cache, unless it already holds these specs.
 # The list of specs is written last, so an interrupted install is redone.

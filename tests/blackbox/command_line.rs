@@ -139,6 +139,19 @@ fn a_config_file_gives_one_program_a_line() {
 }
 
 #[test]
+fn a_backslash_that_is_escaped_or_in_a_comment_does_not_continue_a_config_files_line() {
+    let bed = Testbed::local();
+    let text = r"-n 1 echo one # from C:\src\
+-n 1 echo two\\
+-n 1 echo 'three \
+and #4' \
+five";
+    bed.write("job", text);
+    let run = bed.rankrun("-configfile job").run();
+    run.success().lines(["one", r"two\", "three and #4 five"]);
+}
+
+#[test]
 fn a_bad_config_file_is_named_with_its_line() {
     let bed = Testbed::local();
     for (text, phrases) in [

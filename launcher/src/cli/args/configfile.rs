@@ -30,8 +30,13 @@ pub(super) fn read(
         if piece.trim_ascii_start().starts_with(b"#") {
             continue;
         }
-        line.extend(piece.strip_suffix(b"\\").unwrap_or(piece));
-        if !piece.ends_with(b"\\") {
+        line.extend(piece);
+        // A final backslash that is escaped or in a comment leaves the words complete. The piece is
+        // tried first, so that a line of thousands of pieces is not split again for each.
+        let is_complete = |text: &[u8]| shlex::bytes::split(text).is_some();
+        if piece.ends_with(b"\\") && !(is_complete(piece) && is_complete(&line)) {
+            line.pop();
+        } else {
             read_line(table, &std::mem::take(&mut line), job, &mut parts)
                 .map_err(|error| UsageError(format!("{name}, line {number}: {error}")))?;
         }

@@ -1,8 +1,8 @@
 //! Coverage-guided fuzzing of the parsers that rankrun has written itself.
 //!
 //! `RANKRUN_FUZZ_TARGET` names one of the [`targets`], which runs in a [`sandbox`]. With the feature
-//! `libfuzzer`, as `scripts/fuzz` builds it, this program is libFuzzer. Without, it runs the target's
-//! seeds and then the files that are its arguments.
+//! `libfuzzer`, as `scripts/fuzz` builds it, this program is libFuzzer. Without that feature, it runs the
+//! target's seeds, its findings, and then the files that are its arguments.
 #![cfg_attr(feature = "libfuzzer", no_main)]
 
 mod sandbox;

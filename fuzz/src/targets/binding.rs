@@ -1,7 +1,7 @@
 //! The binding options of all four launchers, and rank files. The input is [`Settings`]: flags by
 //! their names without dashes, and variables.
 //!
-//! - Every rank gets a plan, whose CPUs are usable, not excluded and not none.
+//! - Every rank gets a plan. A bound rank has at least one CPU, and none that is unusable or excluded.
 //! - Memory comes from NUMA nodes that exist, and GPUs are the host's.
 //! - The same request always gives the same plan.
 //! - A set of CPUs is read back as it is printed.

@@ -56,7 +56,7 @@ fn run(input: &[u8]) -> bool {
         format!("{:?}", expected.args(PROGRAMS_OWN))
     );
 
-    // A config file has no way to quote a line's end.
+    // A config file cannot quote a carriage return, which ends its line.
     if !line.contains(&b'\r') {
         let quoted = shlex::bytes::try_join(words.iter().map(|word| word.as_bytes())).unwrap();
         std::fs::write("config", quoted).unwrap();

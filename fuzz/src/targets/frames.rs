@@ -150,7 +150,7 @@ impl Node {
                     QueryReply::Done => self.open_queries.remove(id),
                     _ => self.open_queries.contains(id),
                 },
-                // The launcher words the failure.
+                // The launcher prints the cause, so formatting it must not panic.
                 Action::Up(Up::Lost { cause, .. }) => cause.to_string().len() < 1 << 20,
                 _ => true,
             };

@@ -10,7 +10,7 @@
 //! |---|---|
 //! | `file PATH TEXT`, `link PATH TARGET`, `folder PATH [MODE]`, `parent PATH [LINKS]` | Adds an entry to the manifest |
 //! | `piece INDEX LENGTH TEXT` | Adds a piece ahead of those that the host asks for |
-//! | `send` | Transfers all that |
+//! | `send` | Transfers the manifest and the pieces |
 //! | `write PATH`, `relink PATH TARGET` | A rank replaces a copy by a file or a link |
 
 use std::ffi::OsStr;
@@ -116,7 +116,7 @@ impl<'a> Transfer<'a> {
                 modified,
             },
             b"folder" => EntryKind::Folder {
-                // The launcher could list it.
+                // The launcher sends only folders that it could list.
                 mode: 0o500 | number(text),
                 modified,
             },

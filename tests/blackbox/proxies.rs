@@ -155,7 +155,8 @@ mod multi_host {
         bed.write(bed.etc_ssh().with_file_name("hosts"), names);
         let job = waiting(&bed, "");
         for host in bed.names() {
-            let listening = bed.sh("ss -Hltun | awk '{print $5}' | grep -v '^127\\.0\\.0\\.1:'");
+            // 127.0.0.11 is Docker's name server.
+            let listening = bed.sh(r"ss -Hltun | awk '{print $5}' | grep -vE '^127\.0\.0\.11?:'");
             listening.on(host).run().prints("0.0.0.0:22\n");
         }
         bed.write("go", "");

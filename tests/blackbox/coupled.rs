@@ -270,6 +270,11 @@ fn ifhn_chooses_the_network_of_mpi(mpi: Mpi) -> Option<()> {
             format!("ip address add 10.88.0.{number}/24 dev mpi0 && ip link set mpi0 up");
         bed.sh(&second_network).on(host).run().success();
     }
+    // The kernel may report the carrier up to a second later, and until then UCX ignores the interface.
+    for host in ["a", "b"] {
+        let wait = "until ip link show mpi0 | grep -q 'state UP'; do sleep .02; done";
+        bed.sh(wait).on(host).run().success();
+    }
     bed.write("hosts", "a:1 ifhn=10.88.0.1\nb:1 ifhn=mpi0\n");
     built.rankrun("-f hosts @").run().status(0);
     let connections = bed.sh("ip tcp_metrics | grep -c '^10.88.0.2 '").run();
